@@ -1,0 +1,1 @@
+"""From a declaration and its choices to CUDA, a cubin and PTX."""

@@ -1,0 +1,1 @@
+"""Declare a GPU op above its NumPy reference."""

@@ -1,0 +1,1 @@
+"""Arrays, the kernel registry, launchers and the two backends."""

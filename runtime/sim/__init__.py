@@ -1,0 +1,1 @@
+"""The simulator: a backend that interprets PTX with NumPy."""
