@@ -1,0 +1,171 @@
+"""Threads that are at the same instruction, with their registers.
+
+A register is one array with an element for each thread, or with a single element while all agree. Arrays are never
+changed in place. A branch makes child cohorts, which fetch registers from their parent on first use and hand back
+only those they wrote, so instructions never see a mask and divergence costs little.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opspec.runtime.sim.formats import bits_of
+from opspec.runtime.sim.syntax import members
+
+if TYPE_CHECKING:
+    from opspec.runtime.sim.access import Pointers
+    from opspec.runtime.sim.wave import Wave
+
+COLUMN_BITS, ACTOR_BITS = 11, 32
+_MAX_DEPTH = 8
+
+
+class ThreadFault(Exception):
+    """Raised by a step. The scheduler adds the line, the block and the thread, and raises `KernelFault`."""
+
+    def __init__(self, message: str, thread: int) -> None:
+        super().__init__(message)
+        self.thread = thread
+
+
+class Cohort(dict[int | str, np.ndarray]):
+    """Maps a register's key, or a special register's name, to its values.
+
+    `ids` are the threads' numbers in the wave, ascending: `slot * wave.width + tid`, where a slot is a resident
+    block, and the width is the size of a block rounded up to whole warps.
+    """
+
+    def __init__(self, wave: Wave, ids: np.ndarray, parent: Cohort | None = None, pick: np.ndarray | None = None):
+        self.wave = wave
+        self.ids = ids
+        self.size = len(ids)
+        self.parent = parent
+        self.pick = ids if pick is None else pick  # where these threads are in the parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.dirty = 0  # registers that are newer here than in the parent
+        self.pointers: dict[int, Pointers] = {}
+
+    def __missing__(self, key: int | str) -> np.ndarray:
+        if self.parent is None:
+            value = self.wave.initial_value(key, self)
+        else:
+            value = self.parent[key]
+            if len(value) > 1:
+                value = value.take(self.pick)
+        self[key] = value
+        return value
+
+    @cached_property
+    def slot(self) -> np.ndarray:
+        return self.ids // self.wave.width
+
+    @cached_property
+    def tid(self) -> np.ndarray:
+        return self.ids - self.slot * self.wave.width
+
+    @cached_property
+    def warp(self) -> np.ndarray:
+        """Each thread's warp, numbered through the whole wave."""
+        return self.ids >> 5
+
+    @cached_property
+    def lane(self) -> np.ndarray:
+        return self.ids & 31
+
+    @cached_property
+    def actor(self) -> np.ndarray:
+        """Each thread's name in the race detector: its block's place in the launch, and its number in the block."""
+        return ((self.slot + self.wave.first) << COLUMN_BITS | self.tid) & ((1 << ACTOR_BITS) - 1)
+
+    @cached_property
+    def whole_warps(self) -> bool:
+        first = self.ids[::32]
+        return self.size % 32 == 0 and not np.count_nonzero((first & 31) | (self.ids[31::32] - first - 31))
+
+    @cached_property
+    def warps(self) -> np.ndarray:
+        """The distinct warps."""
+        return self.ids[::32] >> 5 if self.whole_warps else np.flatnonzero(self.lanes_present)
+
+    @cached_property
+    def lanes_present(self) -> np.ndarray:
+        """For every warp of the wave, a mask of its lanes that are in this cohort."""
+        return self.lane_masks(np.ones(1, bool))
+
+    def lane_masks(self, chosen: np.ndarray) -> np.ndarray:
+        """Return, for every warp of the wave, a mask of its lanes that are in this cohort and chosen."""
+        flags = np.zeros(self.wave.size, bool)
+        flags[self.ids] = chosen
+        return np.packbits(flags, bitorder="little").view(np.uint32)
+
+    def full(self, value: np.ndarray) -> np.ndarray:
+        """Give a value one element for each thread, even if it is uniform."""
+        return value if len(value) == self.size else value.repeat(self.size, axis=0)
+
+    def subset(self, pick: np.ndarray) -> Cohort:
+        """Return the threads at these positions. Repeat a position to let a thread make several accesses at once."""
+        return Cohort(self.wave, self.ids.take(pick), self, pick)
+
+    def fault(self, where: np.ndarray | int, message: str) -> ThreadFault:
+        """Blame the thread at a position, or the first in a mask."""
+        return ThreadFault(message, int(self.ids[where.argmax() if isinstance(where, np.ndarray) else where]))
+
+    def split(self, mask: np.ndarray, live: int) -> tuple[Cohort, Cohort]:
+        """Return the threads in a mask, and the others."""
+        if self.depth >= _MAX_DEPTH:
+            self._hoist(live)
+        return self.subset(mask.nonzero()[0]), self.subset((~mask).nonzero()[0])
+
+    def absorb(self, child: Cohort, keys: list[int]) -> None:
+        """Take these registers from a child."""
+        for key in keys:
+            new, old = child[key], self[key]
+            if new is old:
+                continue
+            if new.dtype != old.dtype:
+                new, old = bits_of(new), bits_of(old)
+            if len(old) > 1:
+                old = old.copy()
+            elif len(new) == 1 and new.tobytes() == old.tobytes():
+                continue
+            else:
+                old = old.repeat(self.size)
+            old[child.pick] = new
+            self[key] = old
+
+    def merge(self, other: Cohort, live: int) -> Cohort:
+        """Join two cohorts that have reached the same instruction, where only the `live` registers matter."""
+        while self.parent is not other.parent:
+            (self if self.depth >= other.depth else other)._hoist(live)
+        parent = self.parent
+        assert parent is not None
+        changed = (self.dirty | other.dirty) & live
+        both = members(self.dirty & other.dirty & live)
+        agreed = {key: self[key] for key in both if _same_uniform(self[key], other[key])}
+        for child in (self, other):
+            parent.absorb(child, [key for key in members(child.dirty & live) if key not in agreed])
+        parent.dirty |= changed
+        if self.size + other.size == parent.size:
+            merged = parent
+        else:
+            merged = parent.subset(np.sort(np.concatenate((self.pick, other.pick)), kind="stable"))
+        for key, value in agreed.items():
+            merged[key] = value
+            merged.dirty |= 1 << key
+        return merged
+
+    def _hoist(self, live: int) -> None:
+        """Become a child of the grandparent."""
+        parent = self.parent
+        assert parent is not None
+        for key in members(parent.dirty & live & ~self.dirty):
+            self[key]  # fetched while it is within reach
+        self.dirty |= parent.dirty & live
+        self.parent, self.pick, self.depth = parent.parent, parent.pick.take(self.pick), parent.depth
+
+
+def _same_uniform(a: np.ndarray, b: np.ndarray) -> bool:
+    return len(a) == len(b) == 1 and a.dtype == b.dtype and a.tobytes() == b.tobytes()

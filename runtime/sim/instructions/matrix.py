@@ -1,0 +1,117 @@
+"""Warp-wide matrix instructions: `ldmatrix`, `movmatrix` and `mma.sync`.
+
+All fragments are built from one shape of tile, held in one register across the warp: 8 rows, with lane `4 * r + q`
+holding the `q`-th quarter of row `r`. B is held transposed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from opspec.runtime.sim.access import gather, locate
+from opspec.runtime.sim.cohort import Cohort
+from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
+from opspec.runtime.sim.exact import fma64
+from opspec.runtime.sim.formats import decode, encode
+from opspec.runtime.sim.instructions.warp import whole_warp_gate
+from opspec.runtime.sim.table import Step, instruction
+
+# The elements in registers, in order, as float32 or float64. Both hold any of them exactly.
+ELEMENTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "f16": lambda bits: decode(bits.view(np.uint16), "f16"),
+    "bf16": lambda bits: decode(bits.view(np.uint16), "bf16"),
+    "e4m3": lambda bits: decode(bits.view(np.uint8), "e4m3"),
+    "e5m2": lambda bits: decode(bits.view(np.uint8), "e5m2"),
+    "tf32": lambda bits: (bits & 0xFFFFE000).view(np.float32),
+    "f32": lambda bits: bits.view(np.float32),
+    "f64": lambda bits: bits.view(np.float64),
+    "s8": lambda bits: bits.view(np.int8).astype(np.float32),
+    "u8": lambda bits: bits.view(np.uint8).astype(np.float32),
+    "s32": lambda bits: bits.view(np.int32).astype(np.float64),
+}
+
+
+def transpose_tiles(registers: np.ndarray) -> np.ndarray:
+    """Transpose each 8 x 8 tile of 16-bit elements in a contiguous array."""
+    return np.ascontiguousarray(registers.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2)).view(np.uint32).ravel()
+
+
+@instruction("ldmatrix.sync.aligned", gate=whole_warp_gate)
+def _load_matrix(op: Decoder) -> Step:
+    op.need("m8n8")
+    op.need("b16")
+    count, transposed, space = int(op.need("x1", "x2", "x4")[1]), op.take("trans"), op.take_space()
+    targets, (base, offset), site = op.targets(0, "b32"), op.pointers(1), op.instruction
+
+    def step(c: Cohort) -> None:
+        rows = c if count == 4 else c.subset(np.flatnonzero(c.lane < 8 * count))  # the lanes that give an address
+        spans = locate(rows, space, base(rows), 16, "read", offset)
+        tiles = gather(rows, spans, [span.read(site) for span in spans]).view(np.uint32)
+        tiles = (transpose_tiles(tiles) if transposed else tiles).reshape(-1, count, 32)
+        for position, write in enumerate(targets):
+            write(c, tiles[:, position].ravel())
+        c.wave.clocks.converge(c)
+
+    return step
+
+
+@instruction("movmatrix.sync.aligned.m8n8.trans.b16", gate=whole_warp_gate)
+def _move_matrix(op: Decoder) -> Step:
+    write, read = op.target(0, "b32"), op.source(1, "b32")
+    return lambda c: write(c, transpose_tiles(c.full(read(c))))
+
+
+def _matrix(sources: list[Source], name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
+    """Return a reader of A, or of B transposed, as [warp, row, k]. Registers go down the rows, then along k."""
+    elements = ELEMENTS[name]
+
+    def read(c: Cohort) -> np.ndarray:
+        values = elements(np.concatenate([c.full(source(c)) for source in sources]))
+        tiles = values.reshape(len(sources) * 8 // rows, rows // 8, c.size // 32, 8, -1)
+        return tiles.transpose(2, 1, 3, 0, 4).astype(np.float64, order="C").reshape(c.size // 32, rows, -1)
+
+    return read
+
+
+@instruction("mma.sync.aligned", gate=whole_warp_gate)
+def _multiply_matrices(op: Decoder) -> Step:
+    shape = re.fullmatch(r"m(8|16)n8k(\d+)", op.need(*(word for word in op.modifiers if word.startswith("m"))))
+    if not shape or [op.need("row", "col"), op.need("row", "col")] != ["row", "col"]:
+        raise Unsupported
+    result, a_type, b_type, c_type = (op.need(*ELEMENTS) for _ in range(4))
+    rows, saturating, bits = int(shape[1]), op.take("satfinite"), "b64" if result == "f64" else "b32"
+    if (a_type == "f16" and rows == 8) or result != c_type:
+        raise Unsupported
+    op.take("rn")
+    read_a, read_b = _matrix(op.sources(1, bits), a_type, rows), _matrix(op.sources(2, bits), b_type, 8)
+    targets, addends = op.targets(0, bits), op.sources(3, "f32" if result == "f32" else bits)
+
+    def step(c: Cohort) -> None:
+        # Lane 4 * r + q holds columns 2q and 2q + 1 of row r, and then of row r + 8: `total` is [r / 8, column % 2, lane].
+        a, b = read_a(c), read_b(c).swapaxes(1, 2)
+        total = ELEMENTS[result](np.concatenate([c.full(addend(c)) for addend in addends]))
+        total = total.reshape(rows // 8, -1, 2).swapaxes(1, 2) if result == "f16" else total.reshape(rows // 8, 2, -1)
+
+        def spread(product: np.ndarray) -> np.ndarray:
+            return product.reshape(-1, rows // 8, 32, 2).transpose(1, 3, 0, 2).reshape(rows // 8, 2, -1)
+
+        if result == "f64":  # one fused multiply-add after another
+            for k in range(a.shape[2]):
+                x, y = (spread(factor).ravel() for factor in np.broadcast_arrays(a[:, :, k, None], b[:, None, k]))
+                total = fma64(x, y, total.ravel())
+        else:
+            total = spread(a @ b) + total
+        if result == "f32":
+            total = total.astype(np.float32)
+        elif result == "f16":
+            total = encode(total.swapaxes(1, 2).astype(np.float32).ravel(), "f16").view(np.uint32)
+        elif result == "s32":
+            total = (total.clip(-(2**31), 2**31 - 1) if saturating else total).astype(np.int64).astype(np.int32)
+        for write, values in zip(targets, np.ascontiguousarray(total).reshape(len(targets), -1), strict=True):
+            write(c, values)
+        c.wave.clocks.converge(c)
+
+    return step

@@ -1,0 +1,108 @@
+"""Global memory: the caller's NumPy arrays, used in place."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opspec.errors import ArgumentError, KernelFault
+from opspec.runtime.sim.clocks import Timeline
+from opspec.runtime.sim.region import FIRST_ARRAY, SEGMENT_BITS, WIDEST, Region, padded_size, segment_start
+
+_ROLES = ("input", "inout", "output", "scratch")
+
+
+class _HostArray(Region):
+    def __init__(self, name: str, array: np.ndarray, role: str, segment: int) -> None:
+        host = array.__array_interface__["data"][0]
+        axes = list(zip(array.shape, array.strides, strict=True))
+        size = sum((extent - 1) * stride for extent, stride in axes) + array.itemsize if array.size else 0
+        if size >= 1 << SEGMENT_BITS - 2:
+            raise ArgumentError(f"{name} spans {size} bytes, which is more than the simulator can address.")
+        data = None
+        if size:  # padded to whole accesses; the padding is on the same page as the array, and is never touched
+            layout = {"data": (host - host % WIDEST, False), "shape": (padded_size(host, size),), "typestr": "|u1"}
+            data = np.asarray(SimpleNamespace(__array_interface__={**layout, "version": 3}, array=array))
+        super().__init__(
+            f"the {role} `{name}`" if role in ("input", "output") else f"`{name}`",
+            segment_start(segment) + host % 256,
+            size,
+            data=data,
+            writable=role != "input",
+            initialised=role in ("input", "inout"),
+        )
+        self.array, self.label, self.role = array, name, role
+        covered = array.itemsize
+        for extent, stride in sorted(axes, key=lambda axis: axis[1]):
+            if stride <= covered:
+                covered += (extent - 1) * stride
+        if covered < size:
+            self.gaps = np.zeros(len(self.data), np.uint8)
+            self._by_element(self.gaps, 1)[...] = 1
+
+    def _by_element(self, table: np.ndarray, granule: int) -> np.ndarray:
+        """View a table with an entry for each granule in the array's shape, with one more axis within an element."""
+        strides = [stride // granule * table.itemsize for stride in self.array.strides]
+        shape = (*self.array.shape, self.array.itemsize // granule)
+        return as_strided(table[(self.start - self.origin) // granule :], shape, (*strides, table.itemsize))
+
+    def describe(self, offset: int) -> str:
+        array, rest = self.array, offset
+        index = [0] * array.ndim
+        for axis in sorted(range(array.ndim), key=lambda axis: -array.strides[axis]):
+            if array.strides[axis] and (array.shape[axis] > 1 or array.size <= 1):
+                index[axis], rest = divmod(rest, array.strides[axis])
+        return f"element {index} (byte {offset}) of {self.name}"
+
+    def extent(self) -> str:
+        return f"shape {self.array.shape} and {super().extent()}"
+
+    def check_written(self) -> None:
+        shadow, array = self.shadow, self.array
+        if shadow is None or not array.size:
+            return
+        if shadow.granule and self.gaps is None:
+            first, last = self.start - self.origin, self.end - self.origin - 1
+            if shadow.stamps["write"][first // shadow.granule : last // shadow.granule + 1].all():
+                return
+        table = shadow.table("write", math.gcd(array.itemsize, self.start, WIDEST, *array.strides)).ravel()
+        unwritten = ~self._by_element(table, shadow.granule).all(axis=-1)
+        if count := np.count_nonzero(unwritten):
+            index = [int(item) for item in np.unravel_index(unwritten.argmax(), array.shape)]
+            raise KernelFault(
+                f"output left unwritten: no thread wrote {self.label}{index}. "
+                f"Of its {array.size} elements, in shape {array.shape}, {count} were never written."
+            )
+
+
+class Memory:
+    """The arrays of one op call. It serves all of the call's launches, in order."""
+
+    def __init__(self) -> None:
+        self.timeline = Timeline()
+        self.regions: dict[int, _HostArray] = {}
+
+    def map(self, name: str, array: np.ndarray, role: str) -> int:
+        """Return the device address of the array's first element, which equals the host's modulo 256.
+
+        An "input" is read-only, and an "inout" is not. An "output" or "scratch" must be written before it is read,
+        and an "output" must end wholly written.
+        """
+        if role not in _ROLES:
+            raise ArgumentError(f"{name} has the role {role!r}, expected one of {_ROLES}.")
+        if array.size and any(stride < 0 and n > 1 for n, stride in zip(array.shape, array.strides, strict=True)):
+            raise ArgumentError(f"{name} has strides {array.strides}, expected none to be negative.")
+        if role != "input" and not array.flags.writeable:
+            raise ArgumentError(f"{name} is read-only, but its role is {role!r}.")
+        segment = FIRST_ARRAY + len(self.regions)
+        self.regions[segment] = _HostArray(name, array, role, segment)
+        return self.regions[segment].start
+
+    def finish(self) -> None:
+        """Raise `KernelFault` if an element of an output was never written."""
+        for region in self.regions.values():
+            if region.role == "output":
+                region.check_written()

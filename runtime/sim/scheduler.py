@@ -1,0 +1,207 @@
+"""Runs one wave: the cohort at the lowest position goes first, and cohorts that meet are merged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import numpy as np
+
+from opspec.errors import KernelFault
+from opspec.runtime.sim.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.decoder import Unsupported
+from opspec.runtime.sim.divergence import lies_beyond
+from opspec.runtime.sim.instructions.barrier import is_block_barrier
+from opspec.runtime.sim.routine import MAX_CALL_DEPTH, Block, lacking
+from opspec.runtime.sim.syntax import Instruction, Symbol, members
+from opspec.runtime.sim.system_calls import SYSTEM_CALLS
+from opspec.runtime.sim.wave import Wave
+
+_POSITION = attrgetter("position")
+_TIME_SLICE = 512  # trips round any loop before the others get a turn
+_IDLE_ROUNDS = 4  # without a change to memory, before looking for a fixed point
+_LARGE_COHORT = 2048  # from this size on, freeing dead registers early keeps the work in cache
+
+
+class Scheduler:
+    def __init__(self, wave: Wave, max_steps: int, visited: set[Block], on_slice: Callable[[Wave], None]) -> None:
+        self.wave, self.max_steps, self.visited, self.on_slice = wave, max_steps, visited, on_slice
+        self.ready: dict[Block, Cohort] = {}
+        self.parked: dict[Block, Cohort] = {}  # at a gate
+        self.resting: dict[Block, Cohort] = {}  # at the head of a loop, until nothing else can run
+        self.site: Instruction = wave.launch.kernel.entry.first
+        self._trips = 0
+        self._version_at_head: dict[Block, int] = {}
+
+    def run(self) -> None:
+        wave, ready = self.wave, self.ready
+        ready[wave.launch.kernel.entry] = Cohort(wave, np.flatnonzero(wave.alive))
+        idle, version, steps, state = 0, -1, -1, None
+        try:
+            while True:
+                while ready:
+                    block = min(ready, key=_POSITION) if len(ready) > 1 else next(iter(ready))
+                    self._run_block(block, ready.pop(block))
+                if not self.parked and not self.resting:
+                    break
+                idle = idle + 1 if wave.version == version else 0
+                if idle and wave.steps == steps and not self.resting:
+                    raise self._stuck()
+                if idle >= _IDLE_ROUNDS and idle & idle - 1 == 0:
+                    state = self._state()
+                elif idle > _IDLE_ROUNDS and idle - 1 & idle - 2 == 0 and state == self._state():
+                    raise self._stuck()
+                version, steps = wave.version, wave.steps
+                waiting = [*self.parked.items(), *self.resting.items()]
+                self.parked.clear()
+                self.resting.clear()
+                for block, c in waiting:
+                    _join(ready, block, c)
+            wave.finish()
+        except ThreadFault as fault:
+            raise self._fault(self.site, fault.thread, str(fault)) from None
+
+    def _run_block(self, block: Block, c: Cohort) -> None:
+        wave, node = self.wave, block.node
+        self.site = block.first
+        if self.parked:
+            self._check_barriers(block, c)
+        if block.gate:
+            if block in self.parked:
+                c = c.merge(self.parked.pop(block), block.live)
+            passing = block.gate(c)
+            if passing is not True:
+                count = np.count_nonzero(passing)
+                if not count:
+                    self.parked[block] = c
+                    return
+                if isinstance(passing, np.ndarray) and count < len(passing):
+                    c, self.parked[block] = c.split(passing, block.live)
+        if node.polls:
+            self._version_at_head[block] = wave.version
+        self.visited.add(block)
+        steps = block.steps
+        try:
+            if c.size < _LARGE_COHORT:
+                for step in steps:
+                    step(c)
+            else:
+                for step, dead in zip(steps, block.last_uses, strict=False):
+                    step(c)
+                    for key in dead:
+                        c.pop(key, None)
+        except ThreadFault:
+            self.site = node.instructions[steps.index(step)]
+            raise
+        c.dirty |= block.writes
+        wave.steps += len(node.instructions)
+        self.site = block.last
+        self._transfer(block, c)
+
+    def _transfer(self, block: Block, c: Cohort) -> None:
+        if block.exits:
+            self.wave.retire(c)
+        elif block.node.transfer == "call":
+            self._call(block, c)
+        elif not block.selector:
+            self._enter(block, block.successors[0], c)
+        elif block.node.transfer == "bra":
+            taken, (target, following) = block.selector(c), block.successors
+            count = np.count_nonzero(taken)
+            if count in (0, len(taken)):
+                self._enter(block, target if count else following, c)
+            else:
+                jumping, staying = c.split(taken, target.live | following.live)
+                self._enter(block, target, jumping)
+                self._enter(block, following, staying)
+        else:
+            for index, part in _partition(c, block.selector(c)):
+                if index >= len(block.successors):
+                    raise part.fault(0, f"branch to entry {index} of a table of {len(block.successors)}")
+                self._enter(block, block.successors[index], part)
+
+    def _call(self, block: Block, c: Cohort) -> None:
+        module = self.wave.launch.kernel.module
+        try:
+            results, callee, arguments = block.call
+            if isinstance(callee, Symbol) and callee.target in SYSTEM_CALLS:
+                SYSTEM_CALLS[str(callee.target)](c, block.last, results, arguments)
+                self._enter(block, block.successors[0], c)
+                return
+            assert block.selector
+        except Unsupported as error:
+            raise c.fault(0, lacking(block.last, error)) from None
+        if len(block.position) > MAX_CALL_DEPTH:
+            raise c.fault(0, f"runaway recursion: calls are nested more than {MAX_CALL_DEPTH} deep")
+        for address, part in _partition(c, block.selector(c)):
+            function = next(
+                (item for name, item in module.functions.items() if module.addresses[name] == address), None
+            )
+            if function is None or len(function.params) != len(arguments) or len(function.results) != len(results):
+                raise part.fault(0, f"call through {address:#x}, which is not the address of such a function")
+            _join(self.ready, block.callee(function), part)
+
+    def _enter(self, origin: Block, block: Block, c: Cohort) -> None:
+        wave = self.wave
+        if block.exits and block.first is block.last:
+            self.visited.add(block)
+            wave.retire(c)
+            return
+        queue = self.ready
+        if block.position <= origin.position:
+            if wave.steps > self.max_steps:
+                raise c.fault(0, f"runaway loop: still running after {self.max_steps:,} instructions")
+            self._trips += 1
+            if self._trips % _TIME_SLICE == 0:
+                self.on_slice(wave)
+                queue = self.resting
+            elif block.node.polls and self._version_at_head.get(block) == wave.version:
+                queue = self.resting
+        _join(queue, block, c)
+
+    def _check_barriers(self, block: Block, c: Cohort) -> None:
+        for barrier, waiting in self.parked.items():
+            if barrier is not block and is_block_barrier(barrier.first) and lies_beyond(block, barrier):
+                late = np.isin(c.slot, waiting.slot)
+                if late.any():
+                    self.site = barrier.first
+                    message = f"other threads of the block wait here, but this one went on to {block.first.location}"
+                    raise c.fault(late, f"divergent barrier: {message}")
+
+    def _state(self) -> list[object]:
+        """Return all that decides what the waiting threads do next, given that memory stays as it is."""
+        waiting = sorted([*self.parked.items(), *self.resting.items()], key=lambda item: item[0].position)
+        return [
+            (block, c.ids.tobytes(), [c.full(c[key]).tobytes() for key in members(block.live)]) for block, c in waiting
+        ]
+
+    def _stuck(self) -> KernelFault:
+        waiting = [*self.resting.items(), *self.parked.items()]
+        block, c = waiting[0]
+        barriers = [item for item in self.parked.items() if is_block_barrier(item[0].first)]
+        if any(not head.node.polls for head in self.resting):
+            headline = "runaway loop: it repeats with nothing changing"
+        elif not self.resting and sum(item.size for _, item in barriers) == self.wave.population:
+            headline = "divergent barrier: the threads of a block wait at different barriers"
+        else:
+            headline = "deadlock: every thread is waiting, and none can go on"
+        lines = [
+            f"\n  {item.size} threads {'loop' if self.resting.get(at) is item else f'wait at `{at.first.opcode}`'} "
+            f"at {at.first.location}; the first is {self.wave.describe_thread(int(item.ids[0]))}"
+            for at, item in waiting
+        ]
+        return self._fault(block.first, int(c.ids[0]), headline + "".join(lines))
+
+    def _fault(self, site: Instruction, thread: int, message: str) -> KernelFault:
+        kernel = self.wave.launch.kernel.function.name
+        where = f"in {kernel}, {self.wave.describe_thread(thread)}, at `{site.opcode}`"
+        return KernelFault(f"{site.location}: {message}\n  {where}")
+
+
+def _join(queue: dict[Block, Cohort], block: Block, c: Cohort) -> None:
+    queue[block] = queue[block].merge(c, block.live) if block in queue else c
+
+
+def _partition(c: Cohort, values: np.ndarray) -> list[tuple[int, Cohort]]:
+    distinct = np.unique(values).tolist()
+    return [(value, c if len(distinct) == 1 else c.subset(np.flatnonzero(values == value))) for value in distinct]

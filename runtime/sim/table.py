@@ -1,0 +1,62 @@
+"""The table of instructions. Each module in `instructions/` adds its group with `@instruction`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from opspec.runtime.sim.cohort import Cohort
+    from opspec.runtime.sim.decoder import Decoder
+
+Step = Callable[["Cohort"], None]
+Gate = Callable[["Cohort"], bool | np.ndarray]
+Decode = Callable[["Decoder"], Step]
+First = Literal["written", "read", "updated"]
+
+
+@dataclass(frozen=True)
+class Definition:
+    mnemonic: str
+    decode: Decode
+    first: First
+    gate: Callable[[Decoder], Gate] | None
+    polls: bool | tuple[str, ...]
+
+
+_TABLE: dict[str, Definition] = {}
+
+
+def instruction(
+    *mnemonics: str,
+    first: First = "written",
+    gate: Callable[[Decoder], Gate] | None = None,
+    polls: bool | tuple[str, ...] = False,
+) -> Callable[[Decode], Decode]:
+    """Register a function that turns one instruction into a step, which runs it for a cohort of threads.
+
+    mnemonics: dotted prefixes of the opcode, such as "cp.async". The longest that matches wins.
+    first: what happens to the registers of the first operand, unless it is an address. The others are only read.
+    gate: makes a test of which threads may run the step now: True, False or a mask. The rest are parked, and are
+        tested again when more threads arrive or nothing else can run.
+    polls: whether a loop around this may be waiting for another thread; or the modifiers that make it so.
+    """
+
+    def register(decode: Decode) -> Decode:
+        for mnemonic in mnemonics:
+            _TABLE[mnemonic] = Definition(mnemonic, decode, first, gate, polls)
+        lookup.cache_clear()
+        return decode
+
+    return register
+
+
+@cache
+def lookup(opcode: str) -> Definition | None:
+    while opcode and opcode not in _TABLE:
+        opcode = opcode.rpartition(".")[0]
+    return _TABLE.get(opcode)
