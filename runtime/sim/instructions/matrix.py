@@ -90,7 +90,7 @@ def _multiply_matrices(op: Decoder) -> Step:
     targets, addends = op.targets(0, bits), op.sources(3, "f32" if result == "f32" else bits)
 
     def step(c: Cohort) -> None:
-        # Lane 4 * r + q holds columns 2q and 2q + 1 of row r, and then of row r + 8: `total` is [r / 8, column % 2, lane].
+        # Lane 4r + q holds columns 2q and 2q + 1 of rows r and r + 8, so `total` is [row / 8, column % 2, lane].
         a, b = read_a(c), read_b(c).swapaxes(1, 2)
         total = ELEMENTS[result](np.concatenate([c.full(addend(c)) for addend in addends]))
         total = total.reshape(rows // 8, -1, 2).swapaxes(1, 2) if result == "f16" else total.reshape(rows // 8, 2, -1)
