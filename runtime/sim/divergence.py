@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from opspec.runtime.sim.flow import Node
+from opspec.runtime.sim.instructions.barrier import is_block_barrier
 from opspec.runtime.sim.routine import Block
 
 
@@ -19,8 +20,12 @@ def lies_beyond(block: Block, barrier: Block) -> bool:
 
 @lru_cache(maxsize=1024)
 def _rejoins(node: Node, barrier: Node) -> bool:
-    if any(not item.successors for item in barrier.reachable(avoiding=node)):
+    between = barrier.reachable(avoiding=node)
+    if any(not item.successors for item in between):
         return False
-    # A store that the compiler merged from two lines may be the one before an early return.
+    # The compiler turns `if (c) { *p = a; return; } barrier; *p = b;` into a skip to one shared store.
+    is_tail = not node.successors and not is_block_barrier(node.instructions[0])
+    if is_tail and any(item.writes & node.live_in for item in between):
+        return False
     later = (instruction for item in node.reachable() for instruction in item.instructions)
-    return any(item.opcode.startswith(("st.", "atom.", "red.", "bar")) and not item.merged for item in later)
+    return any(item.opcode.startswith(("st.", "atom.", "red.")) or is_block_barrier(item) for item in later)
