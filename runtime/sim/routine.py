@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opspec.runtime.sim import instructions  # noqa: F401 (fills the table)
+from opspec.runtime.sim.accumulators import accumulator_registers, watched
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
 from opspec.runtime.sim.flow import Node
@@ -52,6 +53,7 @@ class Routine:
         self.kernel, self.caller = kernel, caller
         self.base = len(kernel.register_dtypes)
         kernel.register_dtypes += function.registers
+        self.accumulators = accumulator_registers(function)
         self._locals = bound
         self.blocks = [Block(self, node) for node in kernel.module.flow(function)]
 
@@ -150,6 +152,8 @@ class Block:
                 raise Unsupported("." + decoder.modifiers[0])
         except Unsupported as error:
             step = _refusal(lacking(instruction, error))
+        if accumulators := self.routine.accumulators:
+            step = watched(step, instruction, *((side & accumulators) << self.routine.base for side in effects[:2]))
         if instruction.guard:
             return _guarded(step, decoder.source(instruction.guard, "pred"), members(effects[1] << self.routine.base))
         return step

@@ -12,6 +12,7 @@ from opspec.runtime.sim.cohort import Cohort, ThreadFault
 from opspec.runtime.sim.decoder import Unsupported
 from opspec.runtime.sim.divergence import lies_beyond
 from opspec.runtime.sim.instructions.barrier import is_block_barrier
+from opspec.runtime.sim.phases import Mbarriers
 from opspec.runtime.sim.routine import MAX_CALL_DEPTH, Block, lacking
 from opspec.runtime.sim.syntax import Instruction, Symbol, members
 from opspec.runtime.sim.system_calls import SYSTEM_CALLS
@@ -190,6 +191,7 @@ class Scheduler:
             f"at {at.first.location}; the first is {self.wave.describe_thread(int(item.ids[0]))}"
             for at, item in waiting
         ]
+        lines += [f"\n  {note}" for note in self.wave.state(Mbarriers).explain(int(c.slot[0]))]
         return self._fault(block.first, int(c.ids[0]), headline + "".join(lines))
 
     def _fault(self, site: Instruction, thread: int, message: str) -> KernelFault:

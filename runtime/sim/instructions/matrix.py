@@ -1,4 +1,4 @@
-"""Warp-wide matrix instructions: `ldmatrix`, `movmatrix` and `mma.sync`.
+"""Warp-wide matrix instructions: `ldmatrix`, `stmatrix`, `movmatrix` and `mma.sync`.
 
 All fragments are built from one shape of tile, held in one register across the warp: 8 rows, with lane `4 * r + q`
 holding the `q`-th quarter of row `r`. B is held transposed.
@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.access import gather, locate
+from opspec.runtime.sim.access import gather, locate, share
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
 from opspec.runtime.sim.exact import fma64
@@ -58,13 +58,31 @@ def _load_matrix(op: Decoder) -> Step:
     return step
 
 
+@instruction("stmatrix.sync.aligned", gate=whole_warp_gate)
+def _store_matrix(op: Decoder) -> Step:
+    op.need("m8n8")
+    op.need("b16")
+    count, transposed, space = int(op.need("x1", "x2", "x4")[1]), op.take("trans"), op.take_space()
+    sources, (base, offset), site = op.sources(1, "b32"), op.pointers(0), op.instruction
+
+    def step(c: Cohort) -> None:
+        rows = c if count == 4 else c.subset(np.flatnonzero(c.lane < 8 * count))
+        tiles = np.stack([c.full(source(c)).reshape(-1, 32) for source in sources], axis=1).ravel()
+        values = (transpose_tiles(tiles) if transposed else tiles).view("V16")
+        for span in locate(rows, space, base(rows), 16, "write", offset):
+            span.write(site, share(span, values))
+        c.wave.clocks.converge(c)
+
+    return step
+
+
 @instruction("movmatrix.sync.aligned.m8n8.trans.b16", gate=whole_warp_gate)
 def _move_matrix(op: Decoder) -> Step:
     write, read = op.target(0, "b32"), op.source(1, "b32")
     return lambda c: write(c, transpose_tiles(c.full(read(c))))
 
 
-def _matrix(sources: list[Source], name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
+def fragment_reader(sources: list[Source], name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
     """Return a reader of A, or of B transposed, as [warp, row, k]. Registers go down the rows, then along k."""
     elements = ELEMENTS[name]
 
@@ -86,7 +104,7 @@ def _multiply_matrices(op: Decoder) -> Step:
     if (a_type == "f16" and rows == 8) or result != c_type:
         raise Unsupported
     op.take("rn")
-    read_a, read_b = _matrix(op.sources(1, bits), a_type, rows), _matrix(op.sources(2, bits), b_type, 8)
+    read_a, read_b = fragment_reader(op.sources(1, bits), a_type, rows), fragment_reader(op.sources(2, bits), b_type, 8)
     targets, addends = op.targets(0, bits), op.sources(3, "f32" if result == "f32" else bits)
 
     def step(c: Cohort) -> None:
