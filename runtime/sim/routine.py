@@ -112,13 +112,14 @@ class Block:
 
     @cached_property
     def selector(self) -> Source | None:
-        """Reads what decides the transfer: a branch's guard, a table's index, or the address to call."""
+        """Reads what decides the transfer: a branch's guard, or a table's index."""
         decoder = Decoder(self.last, "", self.routine, 0)
         if self.node.transfer == "bra":
             return decoder.source(self.last.guard, "pred") if self.last.guard else None
-        if self.node.transfer == "brx":
-            return decoder.source(0, "u32")
-        return decoder.source(self.call[1], "u64") if self.node.transfer == "call" else None
+        return decoder.source(0, "u32") if self.node.transfer == "brx" else None
+
+    def addresses_called(self, c: Cohort) -> np.ndarray:
+        return Decoder(self.last, "", self.routine, 0).source(self.call[1], "u64")(c)
 
     @cached_property
     def call(self) -> tuple[list[int], Operand, list[int]]:

@@ -13,9 +13,11 @@ from opspec.runtime.sim.decoder import Unsupported
 from opspec.runtime.sim.divergence import lies_beyond
 from opspec.runtime.sim.instructions.barrier import is_block_barrier
 from opspec.runtime.sim.phases import Mbarriers
+from opspec.runtime.sim.rendezvous import rendezvous
 from opspec.runtime.sim.routine import MAX_CALL_DEPTH, Block, lacking
 from opspec.runtime.sim.syntax import Instruction, Symbol, members
 from opspec.runtime.sim.system_calls import SYSTEM_CALLS
+from opspec.runtime.sim.table import Step
 from opspec.runtime.sim.wave import Wave
 
 _POSITION = attrgetter("position")
@@ -46,12 +48,14 @@ class Scheduler:
                 if not self.parked and not self.resting:
                     break
                 idle = idle + 1 if wave.version == version else 0
-                if idle and wave.steps == steps and not self.resting:
-                    raise self._stuck()
-                if idle >= _IDLE_ROUNDS and idle & idle - 1 == 0:
+                stuck = idle and wave.steps == steps and not self.resting
+                if idle >= _IDLE_ROUNDS and idle % _IDLE_ROUNDS == 0:
                     state = self._state()
-                elif idle > _IDLE_ROUNDS and idle - 1 & idle - 2 == 0 and state == self._state():
-                    raise self._stuck()
+                elif idle > _IDLE_ROUNDS and idle % _IDLE_ROUNDS == 1:
+                    stuck = stuck or state == self._state()
+                if stuck:
+                    self._last_resort()
+                    continue
                 version, steps = wave.version, wave.steps
                 waiting = [*self.parked.items(), *self.resting.items()]
                 self.parked.clear()
@@ -63,7 +67,6 @@ class Scheduler:
             raise self._fault(self.site, fault.thread, str(fault)) from None
 
     def _run_block(self, block: Block, c: Cohort) -> None:
-        wave, node = self.wave, block.node
         self.site = block.first
         if self.parked:
             self._check_barriers(block, c)
@@ -78,10 +81,13 @@ class Scheduler:
                     return
                 if isinstance(passing, np.ndarray) and count < len(passing):
                     c, self.parked[block] = c.split(passing, block.live)
+        self._execute(block, c, block.steps)
+
+    def _execute(self, block: Block, c: Cohort, steps: list[Step]) -> None:
+        wave, node = self.wave, block.node
         if node.polls:
             self._version_at_head[block] = wave.version
         self.visited.add(block)
-        steps = block.steps
         try:
             if c.size < _LARGE_COHORT:
                 for step in steps:
@@ -129,12 +135,12 @@ class Scheduler:
                 SYSTEM_CALLS[str(callee.target)](c, block.last, results, arguments)
                 self._enter(block, block.successors[0], c)
                 return
-            assert block.selector
+            addresses = block.addresses_called(c)
         except Unsupported as error:
             raise c.fault(0, lacking(block.last, error)) from None
         if len(block.position) > MAX_CALL_DEPTH:
             raise c.fault(0, f"runaway recursion: calls are nested more than {MAX_CALL_DEPTH} deep")
-        for address, part in _partition(c, block.selector(c)):
+        for address, part in _partition(c, addresses):
             function = next(
                 (item for name, item in module.functions.items() if module.addresses[name] == address), None
             )
@@ -169,6 +175,14 @@ class Scheduler:
                     message = f"other threads of the block wait here, but this one went on to {block.first.location}"
                     raise c.fault(late, f"divergent barrier: {message}")
 
+    def _last_resort(self) -> None:
+        met = rendezvous(self.parked)
+        if not met:
+            raise self._stuck()
+        self.wave.version += 1
+        for block, c in met:
+            self._execute(block, c, [lambda c: None, *block.steps[1:]])
+
     def _state(self) -> list[object]:
         """Return all that decides what the waiting threads do next, given that memory stays as it is."""
         waiting = sorted([*self.parked.items(), *self.resting.items()], key=lambda item: item[0].position)
@@ -192,6 +206,9 @@ class Scheduler:
             for at, item in waiting
         ]
         lines += [f"\n  {note}" for note in self.wave.state(Mbarriers).explain(int(c.slot[0]))]
+        resident, blocks = len(self.wave.blocks), self.wave.launch.block_count
+        if self.resting and self.wave.first + resident < blocks:
+            lines.append(f"\n  {resident} of {blocks} blocks are resident, and no more start until these have exited")
         return self._fault(block.first, int(c.ids[0]), headline + "".join(lines))
 
     def _fault(self, site: Instruction, thread: int, message: str) -> KernelFault:

@@ -24,7 +24,7 @@ class _Read(NamedTuple):
     low: int
     high: int
     size: int
-    index: np.ndarray
+    cells: np.ndarray
     actors: np.ndarray
     mark: int
 
@@ -62,6 +62,8 @@ class Shadow:
         if np.count_nonzero(seen) == seen.size:
             return None
         missing = (seen == 0).repeat(self.granule, axis=1)
+        if span.region.owner == "thread":  # the compiler copies structures whole, with their padding
+            missing &= missing.all(axis=1, keepdims=True)
         if used is not None:
             missing &= used
         return divmod(int(missing.argmax()), span.size) if missing.any() else None
@@ -131,7 +133,7 @@ class Shadow:
                 self._logged += len(read.actors)
                 continue
             last, other = self.table("read", read.size), self.table("other read", read.size).ravel()
-            index, stamps = _granules(read.index, last.shape[1]), (read.actors | read.mark).repeat(last.shape[1])
+            index, stamps = _granules(read.cells, last.shape[1]), (read.actors | read.mark).repeat(last.shape[1])
             last = last.ravel()
             before = last.take(index)
             last[index] = stamps

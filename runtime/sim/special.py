@@ -52,7 +52,12 @@ FIXED: dict[str, Callable[[Cohort], np.ndarray | int]] = {
 }
 
 
+def _clock(c: Cohort) -> np.ndarray:
+    c.wave.version += 1  # a loop that waits for the clock is not stuck
+    return np.array([c.wave.steps], np.uint64)
+
+
 def special_register(name: str) -> Callable[[Cohort], np.ndarray] | None:
     if name in ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"):
-        return lambda c: np.array([c.wave.steps], np.uint64)
+        return _clock
     return (lambda c: c[name]) if name in FIXED else None

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from opspec.runtime.sim.clocks import ACTOR, COLUMN, TIME_SHIFT, Clocks
+from opspec.errors import KernelFault
+from opspec.runtime.sim.clocks import ACTOR, COLUMN, TIME, TIME_SHIFT, Clocks
 from opspec.runtime.sim.cohort import COLUMN_BITS, Cohort
 from opspec.runtime.sim.memory import Memory
 from opspec.runtime.sim.region import LOCAL, PARAM, SEGMENT_BITS, SHARED, WINDOWS, Placement, Region
@@ -76,8 +77,11 @@ class Wave:
     """Blocks `first` to `first + count` of a launch's order. A block's position among them is its slot."""
 
     def __init__(self, launch: Launch, first: int, count: int) -> None:
-        self.launch, self.first = launch, first
-        self.blocks = np.array([launch.block_at(place) for place in range(first, first + count)])
+        if launch.timeline.now > TIME // 2:
+            raise KernelFault(f"The call has run {TIME // 2:,} memory instructions, which is the simulator's limit.")
+        self.launch: Launch = launch
+        self.first = first
+        self.blocks: np.ndarray = np.array([launch.block_at(place) for place in range(first, first + count)])
         self.width = -(-launch.block_size // 32) * 32
         self.size = count * self.width
         self.alive = np.tile(np.arange(self.width) < launch.block_size, count)  # by thread

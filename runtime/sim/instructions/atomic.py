@@ -10,6 +10,7 @@ from opspec.runtime.sim.access import Span, gather, locate, share
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, interleave
 from opspec.runtime.sim.formats import F32_TINY, bits_of, decode, encode, flush
+from opspec.runtime.sim.instructions.compare import select
 from opspec.runtime.sim.instructions.movement import bits_source, take_ordering
 from opspec.runtime.sim.syntax import DTYPES, RAW
 from opspec.runtime.sim.table import Step, instruction
@@ -25,7 +26,7 @@ _UPDATES: dict[str, _Update] = {
     "exch": lambda old, new: new,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: select(new, old, old == expected),
 }
 
 

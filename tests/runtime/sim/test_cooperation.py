@@ -182,3 +182,24 @@ def test_a_pipeline_of_asynchronous_copies_fills_its_edge_with_zeros():
     }"""
     x = np.arange(1, 303, dtype=np.int32)
     same(run(body, io=x, out=ints(384), n=np.int32(302)), np.pad(x, (0, 82)))
+
+
+def test_lanes_may_meet_from_different_branches():
+    body = """
+    __shared__ int s[64];
+    int v;
+    if (t & 1) {
+      s[t] = t; __syncwarp();
+      v = __shfl_xor_sync(~0u, 2 * s[t ^ 1], 1) + 1000 * __popc(__ballot_sync(~0u, t % 32 < 10));
+    } else {
+      s[t] = -t; asm volatile("bar.warp.sync -1; // elsewhere" ::: "memory");
+      asm volatile("shfl.sync.bfly.b32 %0, %1, 1, 31, -1;" : "=r"(v) : "r"(3 * s[t ^ 1]));
+      int ayes;
+      asm volatile("{ .reg .pred p; setp.eq.s32 p, 0, 0; vote.sync.ballot.b32 %0, p, -1; }" : "=r"(ayes));
+    }
+    out[t] = v;"""
+    same(run(body, block=64, out=ints(64)), np.where(T % 2, 3 * T + 21000, -2 * T))
+
+
+def test_a_loop_may_wait_for_the_clock():
+    same(run("for (auto start = clock64(); clock64() - start < 30000;) {} out[t] = 1;", out=ints(32)), 1)
