@@ -1,0 +1,1 @@
+"""The DSL: plain frozen data, and how results are compared."""

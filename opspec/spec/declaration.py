@@ -1,0 +1,93 @@
+"""A whole op, as declared: everything else in opspec is derived from this."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opspec.spec.accuracy import Accuracy
+from opspec.spec.arguments import Argument, Flag, Scalar, Tensor, TensorList
+from opspec.spec.domains import Indices, Offsets
+from opspec.spec.expr import Size, symbols
+from opspec.spec.kernels import Variant
+from opspec.spec.symbols import Dim, DType, Param
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    name: str
+    reference: Callable[..., Any]
+    folder: Path  # where its templates are looked for first
+    inputs: Mapping[str, Argument]  # in the order of the reference's signature
+    outputs: Mapping[str, Tensor]
+    variants: tuple[Variant, ...]
+    requires: tuple[tuple[Size, str], ...]  # each condition, and what to say when it fails
+    compare: Mapping[str, Accuracy]  # for each output and in-place input
+    flops: Size | None
+    bytes_moved: Size | None  # None: each array once, and an in-place one twice
+    example: Mapping[str, int]  # typical sizes
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.reference)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The inputs that are arrays, or lists of them."""
+        return {name: kind for name, kind in self.inputs.items() if isinstance(kind, Tensor)}
+
+    @cached_property
+    def list_input(self) -> str | None:
+        return next((name for name, kind in self.inputs.items() if isinstance(kind, TensorList)), None)
+
+    @cached_property
+    def switches(self) -> tuple[str, ...]:
+        """The flags and the optional inputs: each is on or off in a compiled kernel."""
+        return tuple(
+            name for name, kind in self.inputs.items() if isinstance(kind, Flag) or getattr(kind, "optional", False)
+        )
+
+    @cached_property
+    def dims(self) -> dict[str, Dim]:
+        return {symbol.name: symbol for symbol in symbols(*self.expressions()) if isinstance(symbol, Dim)}
+
+    @cached_property
+    def params(self) -> dict[str, Param]:
+        return {name: param for variant in self.variants for name, param in self.params_of(variant).items()}
+
+    @cached_property
+    def dtypes(self) -> dict[str, DType]:
+        """The dtype variables, each after those that it refers to."""
+        return {dtype.name: dtype for dtype in self.mentioned_dtypes()}
+
+    def params_of(self, variant: Variant) -> dict[str, Param]:
+        return {symbol.name: symbol for symbol in symbols(*variant.expressions()) if isinstance(symbol, Param)}
+
+    def mentioned_dtypes(self) -> Iterator[DType]:
+        def nested(dtype: object) -> Iterator[DType]:
+            if isinstance(dtype, DType):
+                for option in dtype.options:
+                    yield from nested(option)
+                yield dtype
+
+        scratch = (tensor for variant in self.variants for tensor in variant.scratch.values())
+        for kind in (*self.inputs.values(), *self.outputs.values(), *scratch):
+            yield from nested(kind.dtype if isinstance(kind, Tensor | Scalar) else kind)
+
+    def interface_expressions(self) -> Iterator[Size]:
+        """The expressions that say which calls are valid and what they return."""
+        for kind in (*self.inputs.values(), *self.outputs.values()):
+            if isinstance(kind, Dim):
+                yield kind
+            elif isinstance(kind, Tensor):
+                yield from kind.sizes
+                if isinstance(kind.values, Indices | Offsets):
+                    yield kind.values.below if isinstance(kind.values, Indices) else kind.values.end
+        yield from (condition for condition, _ in self.requires)
+
+    def expressions(self) -> Iterator[Size]:
+        yield from self.interface_expressions()
+        yield from (size for size in (self.flops, self.bytes_moved) if size is not None)
+        yield from (size for variant in self.variants for size in variant.expressions())

@@ -1,0 +1,128 @@
+"""Turn the arguments of `@op` into a checked Declaration."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opspec.errors import SpecError
+from opspec.spec.accuracy import Accuracy, Exact, Sensitivity
+from opspec.spec.arguments import Argument, Tensor
+from opspec.spec.declaration import Declaration
+from opspec.spec.expr import Size, as_size
+from opspec.spec.formats import f32, f64
+from opspec.spec.kernels import Kernel, Variant
+from opspec.spec.symbols import DType, Param
+from opspec.spec.validation import validate
+
+
+def declare(
+    reference: Callable[..., Any],
+    *,
+    inputs: Mapping[str, Argument],
+    outputs: Mapping[str, Tensor],
+    kernels: Sequence[Kernel] | None = None,
+    variants: Sequence[Variant] | None = None,
+    scratch: Mapping[str, Tensor] | None = None,
+    params: Sequence[Param] = (),
+    requires: Sequence[Size | tuple[Size, str]] = (),
+    compare: Accuracy | Mapping[str, Accuracy] | None = None,
+    flops: Size | None = None,
+    bytes_moved: Size | None = None,
+    example: Mapping[str, int] | None = None,
+) -> Declaration:
+    if not inspect.isfunction(reference):
+        raise SpecError(f"@op goes above a plain Python function, not {reference!r}.")
+    try:
+        ordered = _in_signature_order(reference, inputs)
+        _check_kinds(ordered, outputs, scratch or {})
+        source = Path(inspect.unwrap(reference).__code__.co_filename)
+        declaration = Declaration(
+            name=reference.__name__,
+            reference=reference,
+            folder=source.resolve().parent
+            if source.is_file() and source.parent.name[:9] != "ipykernel"
+            else Path.cwd(),
+            inputs=ordered,
+            outputs=dict(outputs),
+            variants=_variants(kernels, variants, scratch or {}, params),
+            requires=tuple((as_size(r[0]), r[1]) if isinstance(r, tuple) else (as_size(r), "") for r in requires),
+            compare=_accuracies(ordered, outputs, compare),
+            flops=None if flops is None else as_size(flops),
+            bytes_moved=None if bytes_moved is None else as_size(bytes_moved),
+            example=dict(example or {}),
+        )
+        validate(declaration)
+    except SpecError as error:
+        raise SpecError(f"{reference.__name__}: {error}") from None
+    return declaration
+
+
+def _in_signature_order(reference: Callable[..., Any], inputs: Mapping[str, Argument]) -> dict[str, Argument]:
+    if not isinstance(inputs, Mapping):
+        raise SpecError(f"inputs must be a dict from names to kinds, got {inputs!r}.")
+    parameters = inspect.signature(reference).parameters
+    for name, parameter in parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise SpecError(f"the reference cannot take {parameter}: name each argument.")
+        if name not in inputs:
+            raise SpecError(f"the reference takes {name}, but inputs does not declare it.")
+    for name in inputs:
+        if name not in parameters:
+            raise SpecError(f"inputs declares {name}, but the reference has no such argument.")
+    return {name: inputs[name] for name in parameters}
+
+
+def _check_kinds(inputs: Mapping[str, Argument], outputs: Mapping[str, Tensor], scratch: Mapping[str, Tensor]) -> None:
+    for name, kind in inputs.items():
+        if not isinstance(kind, Argument):
+            raise SpecError(
+                f"input {name} must be a Tensor, TensorList, Scalar, Flag, Seed, Dim or DType, got {kind!r}."
+            )
+    for role, tensors in (("outputs", outputs), ("scratch", scratch)):
+        if not isinstance(tensors, Mapping) or not all(type(tensor) is Tensor for tensor in tensors.values()):
+            raise SpecError(f"{role} must be a dict from names to Tensors, got {tensors!r}.")
+
+
+def _variants(
+    kernels: Sequence[Kernel] | None,
+    variants: Sequence[Variant] | None,
+    scratch: Mapping[str, Tensor],
+    params: Sequence[Param],
+) -> tuple[Variant, ...]:
+    if (kernels is None) == (variants is None):
+        raise SpecError("give either kernels or variants.")
+    if kernels is not None:
+        variants = [Variant("portable", kernels)]
+    if not isinstance(variants, list | tuple) or not variants or not all(isinstance(v, Variant) for v in variants):
+        raise SpecError(f"variants must be a list of one or more Variants, got {variants!r}.")
+    for variant in variants:
+        _check_kinds({}, {}, variant.scratch)
+        if twice := scratch.keys() & variant.scratch.keys():
+            raise SpecError(f"scratch {min(twice)} is declared for the op and again for variant {variant.name}.")
+    return tuple(
+        dataclasses.replace(v, scratch={**scratch, **v.scratch}, params=(*params, *v.params)) for v in variants
+    )
+
+
+def _accuracies(
+    inputs: Mapping[str, Argument], outputs: Mapping[str, Tensor], compare: Accuracy | Mapping[str, Accuracy] | None
+) -> dict[str, Accuracy]:
+    written = {**outputs, **{name: kind for name, kind in inputs.items() if isinstance(kind, Tensor) and kind.inplace}}
+    if not written:
+        raise SpecError("it has no output and updates no input in place.")
+    stated = compare if isinstance(compare, Mapping) else dict.fromkeys(written, compare) if compare else {}
+    for name, accuracy in stated.items():
+        if name not in written:
+            raise SpecError(f"compare names {name}, which is neither an output nor an in-place input.")
+        if not isinstance(accuracy, Accuracy):
+            raise SpecError(f"compare takes Exact(), Within(...) or Sensitivity(...), got {accuracy!r}.")
+    return {name: stated.get(name) or _default_accuracy(tensor) for name, tensor in written.items()}
+
+
+def _default_accuracy(tensor: Tensor) -> Accuracy:
+    formats = tensor.dtype.formats if isinstance(tensor.dtype, DType) else (tensor.dtype,)
+    if all(format.kind != "float" for format in formats):
+        return Exact()
+    return Sensitivity(f64 if formats == (f64,) else f32)

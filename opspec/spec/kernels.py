@@ -1,0 +1,130 @@
+"""What an op launches: kernels, and the variants that group them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from opspec.errors import SpecError
+from opspec.spec.arguments import Tensor
+from opspec.spec.expr import Size, as_size
+from opspec.spec.symbols import Param
+
+
+def _sizes(sizes: Size | Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(map(as_size, sizes if isinstance(sizes, tuple | list) else (sizes,)))
+
+
+def _definitions(define: Mapping[str, Size | str]) -> dict[str, Size | str]:
+    return {name: value if isinstance(value, str) else as_size(value) for name, value in define.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A TMA descriptor over an array, for sm_90 and later. Axes go outermost first; reads out of bounds give zeros.
+
+    box: the tile that one copy moves. swizzle: 0, 32, 64 or 128 bytes.
+    shape, strides: another view of the same memory; strides are in elements, for each axis but the last.
+    """
+
+    array: str
+    _: KW_ONLY
+    box: Sequence[Size]
+    swizzle: Size = 0
+    shape: Sequence[Size] | None = None
+    strides: Sequence[Size] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("box", "shape", "strides"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _sizes(getattr(self, name)))
+        if not 1 <= len(self.box) <= 5:
+            raise SpecError(f"TensorMap of {self.array}: a box has 1 to 5 axes, got {len(self.box)}.")
+        if isinstance(self.swizzle, int) and self.swizzle not in (0, 32, 64, 128):
+            raise SpecError(f"TensorMap of {self.array}: swizzle must be 0, 32, 64 or 128, got {self.swizzle}.")
+        if self.strides is not None and len(self.strides) != len(self.box) - 1:
+            raise SpecError(f"TensorMap of {self.array}: give a stride for each axis but the last.")
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Kernel:
+    """One launch of a template, found beside the file that declares the op.
+
+    shared: bytes of dynamic shared memory.
+    min_blocks: how many blocks should fit on a multiprocessor, which caps registers.
+    define: more names for the template. One that depends only on compile-time values is a `constexpr` and a Jinja
+        variable, a string is a Jinja variable, and any other is an `int64_t` argument.
+    maps: TMA descriptors, passed under these names.
+    """
+
+    template: str
+    grid: tuple[Size, ...]
+    block: tuple[Size, ...]
+    shared: Size
+    min_blocks: Size | None
+    define: Mapping[str, Size | str]
+    maps: Mapping[str, TensorMap]
+
+    def __init__(
+        self,
+        template: str | os.PathLike[str],
+        *,
+        grid: Size | Sequence[Size],
+        block: Size | Sequence[Size],
+        shared: Size = 0,
+        min_blocks: Size | None = None,
+        define: Mapping[str, Size | str] | None = None,
+        maps: Mapping[str, TensorMap] | None = None,
+    ) -> None:
+        object.__setattr__(self, "template", os.fspath(template))
+        for name, sizes in (("grid", _sizes(grid)), ("block", _sizes(block))):
+            if not 1 <= len(sizes) <= 3:
+                raise SpecError(f"Kernel {self.template}: {name} takes one to three sizes, got {len(sizes)}.")
+            object.__setattr__(self, name, sizes + (1,) * (3 - len(sizes)))
+        object.__setattr__(self, "shared", as_size(shared))
+        object.__setattr__(self, "min_blocks", None if min_blocks is None else as_size(min_blocks))
+        object.__setattr__(self, "define", _definitions(define or {}))
+        object.__setattr__(self, "maps", dict(maps or {}))
+
+    def expressions(self) -> Iterator[Size]:
+        yield from (*self.grid, *self.block, self.shared, 0 if self.min_blocks is None else self.min_blocks)
+        yield from (value for value in self.define.values() if not isinstance(value, str))
+        for map in self.maps.values():
+            yield from (*map.box, map.swizzle, *(map.shape or ()), *(map.strides or ()))
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One way to compute an op. A call takes the first variant whose `when` and `prefer` both hold.
+
+    when: where it is correct. prefer: where it is also worth using; fuzzing and tuning look past this.
+    scratch: arrays that its kernels share. define: as for Kernel, for all of them.
+    params: Params that only its templates mention.
+    """
+
+    name: str
+    kernels: Sequence[Kernel]
+    _: KW_ONLY
+    when: Size = True
+    prefer: Size = True
+    scratch: Mapping[str, Tensor] = field(default_factory=dict)
+    define: Mapping[str, Size | str] = field(default_factory=dict)
+    params: Sequence[Param] = ()
+
+    def __post_init__(self) -> None:
+        kernels = self.kernels
+        if not isinstance(kernels, list | tuple) or not kernels or not all(isinstance(k, Kernel) for k in kernels):
+            raise SpecError(f"Expected a list of one or more Kernels, got {kernels!r}.")
+        if not all(isinstance(param, Param) for param in self.params):
+            raise SpecError(f"params must be a list of Params, got {self.params!r}.")
+        object.__setattr__(self, "kernels", tuple(kernels))
+        object.__setattr__(self, "when", as_size(self.when))
+        object.__setattr__(self, "prefer", as_size(self.prefer))
+        object.__setattr__(self, "scratch", dict(self.scratch))
+        object.__setattr__(self, "define", _definitions(self.define))
+        object.__setattr__(self, "params", tuple(self.params))
+
+    def expressions(self) -> Iterator[Size]:
+        yield from (self.when, self.prefer, *self.params)
+        yield from (size for tensor in self.scratch.values() for size in tensor.sizes)
+        yield from (value for value in self.define.values() if not isinstance(value, str))
+        yield from (size for kernel in self.kernels for size in kernel.expressions())
