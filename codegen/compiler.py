@@ -1,0 +1,73 @@
+"""From a kernel's plan to its binary, and the key that says when two such builds are the same."""
+
+import functools
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from opspec.codegen import nvrtc
+from opspec.codegen.plan import KernelPlan
+from opspec.codegen.sources import Sources
+from opspec.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Build:
+    binary: nvrtc.Binary
+    files: dict[str, str | None]  # a digest of each template that went into it
+
+    def is_current(self, sources: Sources) -> bool:
+        return all(sources.digest(name) == digest for name, digest in self.files.items())
+
+
+def build_key(kernel: KernelPlan, arch: str, sources: Sources) -> str:
+    """Hash all that decides the binary, except the included files: finding those would take a render."""
+    signature = [(parameter.name, parameter.c_type) for parameter in kernel.parameters]
+    names = [
+        kernel.symbol,
+        signature,
+        kernel.launch_bounds,
+        kernel.types,
+        kernel.constants,
+        kernel.switches,
+        kernel.texts,
+    ]
+    tools = [nvrtc.identity(), nvrtc.OPTIONS, arch, _generator_digest()]
+    return hashlib.sha256(
+        json.dumps([names, tools, sources.template, sources.digest(sources.template)]).encode()
+    ).hexdigest()
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Our own code also decides the binary, and a checkout changes it without changing the version."""
+    files = [Path(__file__).with_name(name) for name in ("render.py", "linemap.py", "nvrtc.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+
+
+def source_text(kernel: KernelPlan, folder: Path) -> str:
+    from opspec.codegen.render import render
+
+    return render(kernel, Sources.of(kernel.template, folder)).text
+
+
+def build(kernel: KernelPlan, arch: str, sources: Sources) -> Build:
+    from opspec.codegen.render import render  # Jinja is not loaded until something has to be compiled
+
+    source = render(kernel, sources)
+    try:
+        return Build(nvrtc.compile_cuda(source.located, arch, source.headers), sources.digests())
+    except CompileError as error:
+        raise CompileError(_with_real_paths(str(error), sources)) from None
+
+
+def _with_real_paths(log: str, sources: Sources) -> str:
+    """Turn NVRTC's `/lib/mma.cuh(12)` into a `path:12` that an editor can open."""
+
+    def place(match: re.Match[str]) -> str:
+        path = sources.path(match[1] or match[4])
+        return match[0] if path is None else f"{path}:{match[2] or match[3]}"
+
+    return re.sub(r'^/([^\n(]+)\((\d+)\)|(?<=at )line (\d+) of "?/([^\s"]+)"?', place, log, flags=re.MULTILINE)

@@ -1,0 +1,143 @@
+"""From CUDA source to a cubin and PTX. Needs no GPU, driver or toolkit."""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opspec.errors import CompileError
+
+# Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
+OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v", "--diag-suppress=177,550")
+_TOOLKIT_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    log: str
+
+    def _figure(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)), default=0)
+
+    @property
+    def registers(self) -> int:
+        return self._figure(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._figure(r"(\d+) bytes spill stores")
+
+    @property
+    def stack_bytes(self) -> int:
+        return self._figure(r"(\d+) bytes stack frame")
+
+    @property
+    def static_shared_bytes(self) -> int:
+        return self._figure(r"(\d+) bytes smem")
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # each version of the bindings has its own way to say so
+        raise CompileError(
+            f"NVRTC could not be loaded: {error}\nInstall it with: pip install cuda-python nvidia-cuda-nvrtc-cu12"
+        ) from error
+    return nvrtc
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = _library().nvrtcVersion()
+    return major, minor
+
+
+@functools.cache
+def identity() -> str:
+    """Tell builds of NVRTC apart. It reports no patch version, so the size of the loaded library stands in."""
+    major, minor = version()
+    try:
+        mapped = re.search(r"/.*libnvrtc\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        size = Path(mapped[0]).stat().st_size if mapped else 0
+    except (OSError, ValueError):
+        size = 0
+    return f"{major}.{minor}+{size}"
+
+
+def architectures() -> list[str]:
+    return [f"sm_{number}" for number in _library().nvrtcGetSupportedArchs()[1]]
+
+
+def header_folders() -> list[Path]:
+    """Where NVIDIA's pip packages put the headers that go with this NVRTC."""
+    package = importlib.util.find_spec("nvidia")
+    roots = (package and package.submodule_search_locations) or []
+    major = version()[0]
+    parts = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
+    folders = (Path(root, part, tail) for root in roots for part in parts for tail in ("include", "include/cccl"))
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def compile_cuda(source: str, arch: str, headers: Mapping[str, str] | None = None) -> Binary:
+    nvrtc, headers = _library(), headers or {}
+    if arch.rstrip("af") not in architectures():
+        major, minor = version()
+        raise CompileError(f"NVRTC {major}.{minor} cannot compile for {arch}. It has: {', '.join(architectures())}.")
+    options = [f"-arch={arch}", *OPTIONS]
+    if any(name not in headers for text in (source, *headers.values()) for name in _TOOLKIT_INCLUDE.findall(text)):
+        options += [f"-I{folder}" for folder in header_folders()]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # a hit in the driver's own cache would come without the register report
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"/kernel.cu", len(headers), texts, names)
+    if status:
+        raise CompileError(f"NVRTC refused the source: {status.name}.")
+
+    def fetch(what: str) -> bytes:
+        data = bytes(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        return data
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
+        if status:
+            raise CompileError(_locate_assembler_errors(log, fetch) + _header_advice(log) or status.name)
+        return Binary(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(errors="replace"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _locate_assembler_errors(log: str, fetch: Any) -> str:
+    """ptxas counts lines of PTX. Follow the PTX's `.loc` lines back to the template."""
+    pattern = re.compile(r"ptxas application ptx input, line (\d+); ")
+    if not pattern.search(log):
+        return log
+    ptx = fetch("PTX").decode(errors="replace")
+    files, lines = dict(re.findall(r'\.file\s+(\d+) "([^"]*)"', ptx)), ptx.split("\n")
+
+    def locate(match: re.Match[str]) -> str:
+        places = re.findall(r"\.loc\s+(\d+) (\d+)", "\n".join(lines[: int(match[1])]))
+        return f"{files[places[-1][0]]}({places[-1][1]}): " if places and places[-1][0] in files else match[0]
+
+    return pattern.sub(locate, log)
+
+
+def _header_advice(log: str) -> str:
+    if not re.search(r'open source file "(cuda[_/]|cooperative_groups|mma\.h|crt/|nv/|vector_types)', log):
+        return ""
+    major = version()[0]
+    packages = [f"nvidia-cuda-{part}-cu12" for part in ("runtime", "nvcc", "cccl")]
+    if major != 12:
+        packages = [f"nvidia-cuda-{part}" for part in ("runtime", "crt", "cccl")]
+    return (
+        f"\nNVIDIA's headers are separate from NVRTC: pip install {' '.join(packages)}"
+        "\nOr do without them: f16, bf16, e4m3 and e5m2 are built in."
+    )

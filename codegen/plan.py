@@ -1,0 +1,77 @@
+"""A plan: one variant of an op with every compile-time choice made. It is all that a launch needs, as plain data.
+
+Its expressions mention only dynamic Dims, strides, addresses and SM_COUNT.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from opspec.codegen.choices import Choices, describe
+from opspec.spec.expr import Size
+from opspec.spec.formats import Format
+
+LIST_CAPACITY = 256  # pointers in one launch; 2 KiB fits the parameter space of every driver
+
+
+@dataclass(frozen=True, eq=False)
+class MapLayout:
+    """A TMA descriptor over `array`. Axes go outermost first; strides are in bytes, for all axes but the last."""
+
+    array: str
+    format: Format
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """One parameter of a kernel. A size or a map carries its own value; the rest take theirs from the call by name."""
+
+    name: str
+    kind: Literal["pointer", "list", "size", "scalar", "seed", "map"]
+    c_type: str
+    format: Format | None = None  # of a scalar
+    count: int = 1  # the numbers in a scalar
+    size: Size = 0
+    map: MapLayout | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class KernelPlan:
+    symbol: str
+    template: str
+    parameters: tuple[Parameter, ...]
+    grid: tuple[Size, ...]
+    block: tuple[Size, ...]
+    shared: Size
+    launch_bounds: tuple[int, ...]
+    types: Mapping[str, str]  # alias: a format's name
+    constants: Mapping[str, int]  # at file scope
+    switches: Mapping[str, int]  # inside the kernel, where they cannot clash with a function such as `round`
+    texts: Mapping[str, str]  # for Jinja only
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    name: str
+    format: Format
+    count: Size
+    fill: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    op: str
+    variant: str
+    arch: str
+    choices: Choices
+    when: Size
+    prefer: Size
+    scratch: tuple[Scratch, ...]
+    kernels: tuple[KernelPlan, ...]
+
+    def __str__(self) -> str:
+        return f"{self.op}[{describe({'variant': self.variant, **self.choices})}] on {self.arch}"

@@ -1,0 +1,142 @@
+"""From a declaration and its choices to plans."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from opspec.codegen.architecture import capability, shared_limit
+from opspec.codegen.choices import Choices, facts, format_of
+from opspec.codegen.plan import LIST_CAPACITY, KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
+from opspec.spec.declaration import Declaration
+from opspec.spec.expr import Size, evaluate, substitute
+from opspec.spec.formats import Format
+from opspec.spec.kernels import Kernel, TensorMap, Variant
+from opspec.spec.symbols import Dim, DType, stride
+
+
+def plans(op: Declaration, choices: Choices, arch: str, pins: Choices | None = None) -> list[Plan]:
+    """The plans that a call with these choices might take, in order. `pins` may fix Params and the `variant`."""
+    pins = pins or {}
+    found = []
+    for variant in op.variants:
+        if pins.get("variant", variant.name) != variant.name:
+            continue
+        params = {name: pins.get(name, param.default) for name, param in op.params_of(variant).items()}
+        plan = specialise(op, variant, {**choices, **params}, arch)
+        if plan is not None:
+            found.append(plan)
+            if _always(plan.when) and _always(plan.prefer):
+                break
+    return found
+
+
+def _always(condition: Size) -> bool:
+    return isinstance(condition, int) and bool(condition)
+
+
+def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str) -> Plan | None:
+    """Return the variant's plan, or None if these choices rule it out. `choices` includes the variant's Params."""
+    known = facts(op, choices) | {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
+    when = substitute(variant.when, known)
+    if isinstance(when, int) and not when:
+        return None
+    scratch = tuple(
+        Scratch(name, format_of(tensor.dtype, choices), substitute(_product(tensor.sizes), known), tensor.fill)
+        for name, tensor in variant.scratch.items()
+    )
+    kernels = tuple(_kernel_plan(op, variant, index, choices, known) for index in range(len(variant.kernels)))
+    return Plan(op.name, variant.name, arch, dict(choices), when, substitute(variant.prefer, known), scratch, kernels)
+
+
+def _product(sizes: Sequence[Size]) -> Size:
+    product = sizes[0] if sizes else 1
+    for size in sizes[1:]:
+        product = product * size
+    return product
+
+
+def _kernel_plan(
+    op: Declaration, variant: Variant, index: int, choices: Choices, known: Mapping[str, int]
+) -> KernelPlan:
+    kernel = variant.kernels[index]
+    defined = {**variant.define, **kernel.define}
+    sizes: dict[str, Size] = {**op.dims, **op.params_of(variant)}
+    sizes |= {name: value for name, value in defined.items() if not isinstance(value, str)}
+    sizes |= {name: kind for name, kind in op.inputs.items() if isinstance(kind, Dim)}
+    sizes = {name: substitute(size, known) for name, size in sizes.items()}
+    block = tuple(substitute(size, known) for size in kernel.block)
+    fixed_block = [size for size in block if isinstance(size, int)]
+    bounds = [math.prod(fixed_block)] if len(fixed_block) == 3 else []
+    if kernel.min_blocks is not None:
+        bounds = [*(bounds or [1024]), evaluate(kernel.min_blocks, known)]
+    stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.template.split("/")[-1].split(".")[0])
+    return KernelPlan(
+        symbol=f"{op.name}_kernel" if len(variant.kernels) == 1 else f"{op.name}_{index}_{stem}",
+        template=kernel.template,
+        parameters=(
+            *_argument_parameters(op, variant, choices),
+            *(
+                Parameter(name, "size", "const int64_t", size=size)
+                for name, size in sizes.items()
+                if not isinstance(size, int)
+            ),
+            *_map_parameters(op, variant, kernel, choices, known),
+        ),
+        grid=tuple(substitute(size, known) for size in kernel.grid),
+        block=block,
+        shared=substitute(kernel.shared, known),
+        launch_bounds=tuple(bounds),
+        types={name: str(choices[name]) for name in op.dtypes},
+        constants={"ARCH": known["ARCH"]} | {name: size for name, size in sizes.items() if isinstance(size, int)},
+        switches={
+            name if isinstance(op.inputs[name], Flag) else f"has_{name}": bool(choices[name]) for name in op.switches
+        },
+        texts={name: value for name, value in defined.items() if isinstance(value, str)},
+    )
+
+
+def _c_type(dtype: Format | DType) -> str:
+    return dtype.name if isinstance(dtype, DType) else dtype.c_type
+
+
+def _argument_parameters(op: Declaration, variant: Variant, choices: Choices) -> Iterator[Parameter]:
+    for name, kind in {**op.inputs, **op.outputs, **variant.scratch}.items():
+        if isinstance(kind, TensorList):
+            yield Parameter(name, "list", f"const __grid_constant__ ArrayList<{_c_type(kind.dtype)}, {LIST_CAPACITY}>")
+        elif isinstance(kind, Tensor):
+            const = "const " if name in op.inputs and not kind.inplace else ""
+            yield Parameter(name, "pointer", f"{const}{_c_type(kind.dtype)}* __restrict__")
+            for axis in kind.strides:
+                yield Parameter(f"{name}_stride{axis}", "size", "const int64_t", size=stride(name, axis))
+        elif isinstance(kind, Scalar):
+            c_type = _c_type(kind.dtype) if kind.count is None else f"Tuple<{_c_type(kind.dtype)}, {kind.count}>"
+            yield Parameter(name, "scalar", f"const {c_type}", format_of(kind.dtype, choices), kind.count or 1)
+        elif isinstance(kind, Seed):
+            yield Parameter(name, "seed", "const Seed")
+
+
+def _map_parameters(
+    op: Declaration, variant: Variant, kernel: Kernel, choices: Choices, known: Mapping[str, int]
+) -> Iterator[Parameter]:
+    arrays = {**op.tensors, **op.outputs, **variant.scratch}
+    for name, map in kernel.maps.items():
+        tensor = arrays[map.array]
+        format = format_of(tensor.dtype, choices)
+        shape = tensor.sizes if map.shape is None else map.shape
+        layout = MapLayout(
+            map.array,
+            format,
+            shape=tuple(substitute(size, known) for size in shape),
+            strides=tuple(substitute(size * format.size, known) for size in _map_strides(map, tensor, shape)),
+            box=tuple(evaluate(size, known) for size in map.box),
+            swizzle=evaluate(map.swizzle, known),
+        )
+        yield Parameter(name, "map", "const __grid_constant__ TensorMap", map=layout)
+
+
+def _map_strides(map: TensorMap, tensor: Tensor, shape: Sequence[Size]) -> Sequence[Size]:
+    if map.strides is not None:
+        return map.strides
+    return [
+        stride(map.array, axis) if tensor.strides else _product(shape[axis + 1 :]) for axis in range(len(shape) - 1)
+    ]
