@@ -1,0 +1,1 @@
+"""torch.compile and jax.jit: given a declaration and a way to run it."""

@@ -1,0 +1,136 @@
+"""The callable that joins a declaration to the runtime."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec
+
+from opspec.codegen import compiler
+from opspec.codegen.architecture import canonical
+from opspec.codegen.choices import Choice, Choices, describe
+from opspec.errors import ArgumentError
+from opspec.runtime import host_calls
+from opspec.runtime.arrays.view import HOST
+from opspec.runtime.call import check_call
+from opspec.runtime.gpu import device as gpu
+from opspec.runtime.reference import run_reference
+from opspec.runtime.runner import Runner, as_result, naming
+from opspec.spec.accuracy import Accuracy
+from opspec.spec.arguments import Argument, Tensor
+from opspec.spec.declaration import Declaration
+from opspec.spec.declare import declare
+from opspec.spec.expr import Size
+from opspec.spec.kernels import Kernel, Variant
+from opspec.spec.symbols import Param
+
+P = ParamSpec("P")
+
+
+class Operation(Generic[P]):
+    """A declared op. Call it with the arguments of its reference, and perhaps `out=` and `stream=`."""
+
+    __name__: str
+
+    def __init__(self, declaration: Declaration, pins: Choices | None = None) -> None:
+        functools.update_wrapper(self, declaration.reference, updated=())  # type: ignore[arg-type]
+        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in ("out", "stream")]
+        self.__signature__ = inspect.Signature([*declaration.signature.parameters.values(), *extra])
+        self._declaration = declaration
+        self._pins = dict(pins or {})
+        self._runner = Runner(declaration, self._pins)
+        self._entry = self._runner.launchers.entry(self._run)
+        self._specialised: dict[tuple[tuple[str, Choice], ...], Operation[P]] = {}
+
+    def __repr__(self) -> str:
+        return f"<op {self.__name__}{f' with {describe(self._pins)}' if self._pins else ''}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._entry(*args, **kwargs)
+        except TypeError:
+            self._name_arguments(args, kwargs, self.__signature__)
+            raise
+
+    def _run(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
+        """A call that no generated launcher took."""
+        return self._runner.run(arguments, out, stream)
+
+    def _name_arguments(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], signature: inspect.Signature
+    ) -> dict[str, Any]:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{self.__name__}: {error}. Its arguments are ({', '.join(signature.parameters)})."
+            ) from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """Check a call once, and return a function that only launches it and returns its outputs.
+
+        The arrays are kept alive. Each launch uses the stream that is current then, unless `stream=` is given.
+        """
+        arguments = self._name_arguments(args, kwargs, self.__signature__)
+        out, stream = arguments.pop("out"), arguments.pop("stream")
+        return self._runner.bind(arguments, out, stream)
+
+    def specialize(self, **pins: Choice) -> "Operation[P]":
+        """Return the same op with Params pinned, or with `variant=` pinned by name."""
+        options: dict[str, Sequence[Choice]] = {name: param.values for name, param in self._declaration.params.items()}
+        options["variant"] = [variant.name for variant in self._declaration.variants]
+        for name, value in pins.items():
+            if name not in options:
+                raise ArgumentError(f"{self.__name__}: {name} cannot be pinned. These can: {', '.join(options)}.")
+            if value not in options[name]:
+                raise ArgumentError(f"{self.__name__}: {name} is {value!r}, expected one of {tuple(options[name])}.")
+        chosen = {name: options[name][options[name].index(value)] for name, value in pins.items()}
+        key = tuple(sorted((self._pins | chosen).items()))
+        if key not in self._specialised:
+            self._specialised[key] = Operation(self._declaration, dict(key))
+        return self._specialised[key]
+
+    def reference(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Run the NumPy reference. It returns NumPy arrays of the declared dtypes, and updates in-place arguments."""
+        arguments = self._name_arguments(args, kwargs, self._declaration.signature)
+        with naming(self.__name__):
+            return as_result(run_reference(check_call(self._declaration, arguments)))
+
+    def source(self, *args: Any, arch: str | None = None, **kwargs: Any) -> str:
+        """Return the CUDA that this call would compile: for `arch`, or else for where the call would run."""
+        arguments = self._name_arguments(args, kwargs, self.__signature__)
+        out, stream = arguments.pop("out"), arguments.pop("stream")
+        with naming(self.__name__):
+            call = check_call(self._declaration, arguments, out, stream)
+            target = host_calls.default_backend(announce=False) if call.device == HOST else gpu.get(call.device)
+            values = call.values | {"SM_COUNT": target.sm_count}
+            plan = self._runner.selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
+        return "\n".join(compiler.source_text(kernel, self._declaration.folder) for kernel in plan.kernels)
+
+
+def op(
+    *,
+    inputs: Mapping[str, Argument],
+    outputs: Mapping[str, Tensor],
+    kernels: Sequence[Kernel] | None = None,
+    variants: Sequence[Variant] | None = None,
+    scratch: Mapping[str, Tensor] | None = None,
+    params: Sequence[Param] = (),
+    requires: Sequence[Size | tuple[Size, str]] = (),
+    compare: Accuracy | Mapping[str, Accuracy] | None = None,
+    flops: Size | None = None,
+    bytes_moved: Size | None = None,
+    example: Mapping[str, int] | None = None,
+) -> Callable[[Callable[P, Any]], Operation[P]]:
+    """Declare an op above its NumPy reference.
+
+    inputs, outputs: the kind of each argument and result, by name.
+    kernels: the launches, in order. Or variants: several such lists, each with a condition, the last for all calls.
+    scratch: arrays that the kernels share. params: Params that no expression mentions.
+    requires: conditions on Dims, each perhaps paired with a sentence for the error.
+    compare: how close results must be to the reference, for all of them or by name.
+    flops, bytes_moved: the least work of a call, for reports. example: typical values of the Dims.
+    """
+    declared = locals().copy()
+    return lambda reference: Operation(declare(reference, **declared))

@@ -1,0 +1,1 @@
+"""Arrays of every library, seen as views: an address, a shape and strides."""

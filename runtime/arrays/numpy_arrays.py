@@ -1,0 +1,38 @@
+"""NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from opspec.errors import ArgumentError
+from opspec.runtime.arrays.library import Library, format_of_array
+from opspec.runtime.arrays.view import HOST, View
+from opspec.spec.formats import Format
+
+
+def aligned_empty(shape: tuple[int, ...], format: Format) -> np.ndarray:
+    """Allocate at a multiple of 256 bytes, as a GPU does, so that the same variants are chosen."""
+    size = int(np.prod(shape, dtype=np.int64)) * format.size
+    block = np.empty(size + 256, np.uint8)
+    start = -block.ctypes.data % 256
+    return block[start : start + size].view(format.numpy).reshape(shape)
+
+
+class NumPy(Library):
+    name = "NumPy"
+
+    def view(self, array: Any, stream: int = 0) -> View:
+        if type(array).__name__ == "MaskedArray":
+            raise ArgumentError("is a masked array, whose mask a kernel cannot see; pass its filled()")
+        array = np.asarray(array)
+        format = format_of_array(array.dtype)
+        return View(array.ctypes.data, array.shape, array.strides, format, HOST, array.flags.writeable, array)
+
+    def device(self, array: Any) -> int:
+        return HOST
+
+    def empty(self, shape: tuple[int, ...], format: Format, device: int) -> np.ndarray:
+        return aligned_empty(shape, format)
+
+
+NUMPY = NumPy()

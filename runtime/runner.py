@@ -1,0 +1,94 @@
+"""Run an op: by a generated launcher if one fits the call, and otherwise by the general path, which makes one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opspec.codegen.choices import Choices
+from opspec.errors import ArgumentError, KernelFault
+from opspec.runtime import host_calls
+from opspec.runtime.arrays.view import HOST
+from opspec.runtime.call import Call, check_call
+from opspec.runtime.gpu.job import Job
+from opspec.runtime.gpu.launcher import Launchers
+from opspec.runtime.host_calls import Backend
+from opspec.runtime.program import Selector
+from opspec.spec.declaration import Declaration
+
+_STREAMS_KEPT = 16
+
+
+def as_result(outputs: Mapping[str, Any]) -> Any:
+    """One output is returned bare, several as a tuple, and none as None."""
+    arrays = tuple(outputs.values())
+    return arrays if len(arrays) > 1 else arrays[0] if arrays else None
+
+
+@contextmanager
+def naming(op: str) -> Iterator[None]:
+    """Put the op's name in front of a complaint about a call."""
+    try:
+        yield
+    except (ArgumentError, KernelFault) as error:
+        if not str(error).startswith(f"{op}: "):
+            error.args = (f"{op}: {error}",)
+        raise
+
+
+class Runner:
+    def __init__(self, op: Declaration, pins: Choices) -> None:
+        self.op = op
+        self.selector = Selector(op, pins)
+        self.launchers = Launchers(op)
+
+    def run(
+        self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None, backend: Backend | None = None
+    ) -> Any:
+        """The general path. `arguments` has every input by name; `backend` is for host arrays."""
+        with naming(self.op.name):
+            call = check_call(self.op, arguments, out, stream)
+            if call.device == HOST:
+                outputs = host_calls.run(call, self.selector, backend or host_calls.default_backend())
+            else:
+                job = Job(call, self.selector)
+                outputs = job.on_stream(call.stream, job.outputs)()
+                self.launchers.learn(job)
+        if call.written:
+            call.library.after_write(call.written_arrays)
+        return as_result(outputs)
+
+    def bind(self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None) -> Callable[[], Any]:
+        with naming(self.op.name):
+            call = check_call(self.op, arguments, out, stream)
+            if call.device == HOST:
+                return self._bind_on_host(call)
+            job = Job(call, self.selector, lasting=True)
+        result = as_result(job.outputs)
+        if stream is not None:
+            return job.on_stream(call.stream, result)
+        by_stream: dict[int, Callable[[], Any]] = {}
+        current_stream, device = call.library.current_stream, call.device
+
+        def step() -> Any:
+            handle = current_stream(device)
+            run = by_stream.get(handle)
+            if run is None:
+                if len(by_stream) >= _STREAMS_KEPT:
+                    by_stream.clear()
+                run = by_stream[handle] = job.on_stream(handle, result)
+            return run()
+
+        return step
+
+    def _bind_on_host(self, call: Call) -> Callable[[], Any]:
+        backend = host_calls.default_backend()
+        if not call.out and self.op.outputs:
+            out = [call.library.empty(output.shape, output.format, HOST) for output in call.match.outputs.values()]
+            call = check_call(self.op, call.arguments, out)
+        host_calls.prepare(call, self.selector, backend)
+
+        def step() -> Any:
+            with naming(self.op.name):
+                return as_result(host_calls.run(call, self.selector, backend))
+
+        return step

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from opspec.runtime.gpu import device
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := device.absence()):
+        pytest.skip(f"needs a GPU, but {reason}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests compile from scratch and leave the user's cache alone, unless OPSPEC_CACHE_DIR names one."""
+    folder = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        if "OPSPEC_CACHE_DIR" not in os.environ:
+            patch.setenv("OPSPEC_CACHE_DIR", str((folder.parent if "popen-gw" in folder.name else folder) / "kernels"))
+        yield
