@@ -1,0 +1,37 @@
+"""What a benchmark case is. Each module in families/ has a list of them, named CASES."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A case with its arrays on the GPU. `check` runs first, and raises unless our result is right."""
+
+    ours: Callable[[], object]
+    check: Callable[[], None]
+    peers: Mapping[str, Callable[[], object]]  # those that are installed
+    bytes_moved: int  # the least that any implementation must
+    flops: int = 0
+    unit: Literal["f32", "tensor"] = "tensor"  # which of the card's arithmetic limits `flops` counts against
+    facts: Mapping[str, float] = field(default_factory=dict)  # whatever else `check` measured, such as errors
+
+
+@dataclass(frozen=True)
+class Bar:
+    """Our speed as a multiple of a peer's, of "copy" (`bytes_moved` at copy speed) or of "peak" (`flops`)."""
+
+    against: str
+    bar: float
+    goal: float
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    label: str  # as "bf16 [32, 2048, 768]"
+    kind: Literal["headline", "small", "ragged", "large", "extra"]
+    prepare: Callable[[], Contest]
+    bar: Bar | None = None
+    clock: Literal["device", "host"] = "device"

@@ -1,0 +1,1 @@
+"""The `opspec` command: one module for each of its subcommands."""

@@ -1,0 +1,36 @@
+"""The `opspec` command. Exit status 0 is success, 1 a finding or a failure, and 2 a wrong call."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from opspec.cli import cache, listing, show
+from opspec.errors import ArgumentError, Error
+from opspec.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("list")(listing.run)
+app.command("show")(show.run)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opspec {VERSION}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Compile, check and ship GPU ops that are declared above their NumPy reference."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="opspec")
+    except Error as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)

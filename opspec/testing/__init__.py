@@ -1,0 +1,1 @@
+"""Strategies, the fuzzer and the pytest plugin."""
