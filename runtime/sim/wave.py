@@ -42,7 +42,8 @@ class Launch:
         memory: Memory,
         seed: int | None,
     ) -> None:
-        self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
+        self.kernel, self.grid, self.block = kernel, grid, block
+        self.shared_bytes: int = shared_bytes
         self.params = dict(zip(kernel.function.params, params, strict=True))
         self.memory, self.timeline = memory, memory.timeline
         self.floor = self.timeline.now + 1 << TIME_SHIFT  # smaller stamps are from earlier launches

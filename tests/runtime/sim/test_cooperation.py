@@ -155,7 +155,7 @@ def test_a_histogram_with_shared_and_global_atomics():
     __shared__ int bins[16];
     if (t < 16) bins[t] = 0;
     __syncthreads();
-    for (int j = i; j < 5000; j += gridDim.x * blockDim.x) { atomicAdd(bins + x[j], 1); atomicAdd(io_sum, x[j] * 0.5f); }
+    for (int j = i; j < 5000; j += 3 * 128) { atomicAdd(bins + x[j], 1); atomicAdd(io_sum, x[j] * 0.5f); }
     __syncthreads();
     if (t < 16) { atomicAdd(io + t, bins[t]); atomicMax(io + 16, bins[t] > 0 ? t : 0); }"""
     x, io, total = np.random.default_rng(0).integers(0, 13, 5000, np.int32), ints(17), floats(1)
@@ -170,7 +170,8 @@ def test_a_pipeline_of_asynchronous_copies_fills_its_edge_with_zeros():
     auto fetch = [&](int tile) {
       int first = tile * 128 + 4 * t, bytes = 4 * max(0, min(4, n - first));
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2; cp.async.commit_group;"
-                   :: "r"((unsigned)__cvta_generic_to_shared(&s[tile & 1][4 * t])), "l"(io + first), "r"(bytes) : "memory");
+                   :: "r"((unsigned)__cvta_generic_to_shared(&s[tile & 1][4 * t])), "l"(io + first), "r"(bytes)
+                   : "memory");
     };
     fetch(0);
     for (int tile = 0; tile < 3; ++tile) {

@@ -7,7 +7,8 @@ from opspec.errors import KernelFault
 from opspec.runtime import sim
 from tests.runtime.sim.kernels import floats, ints, run
 
-COPY = """__shared__ __align__(16) int s[128]; asm volatile("cp.async.ca.shared.global [%0], [%1], 16; cp.async.commit_group;" :: \
+COPY = """__shared__ __align__(16) int s[128]; \
+asm volatile("cp.async.ca.shared.global [%0], [%1], 16; cp.async.commit_group;" :: \
 "r"((unsigned)__cvta_generic_to_shared(s + 4 * t)), "l"(io + 4 * t) : "memory");"""
 WAIT = 'asm volatile("cp.async.wait_group %d;" ::: "memory");'
 

@@ -63,7 +63,8 @@ def test_calls_recursion_and_function_pointers(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_switches_local_arrays_and_constant_tables(arch):
-    prelude = "__constant__ short weights[5] = {3, -1, 4, -1}; __device__ int cells[3] = {7, 8, 9}; __device__ int* last = &cells[2];"
+    prelude = "__constant__ short weights[5] = {3, -1, 4, -1};"
+    prelude += "__device__ int cells[3] = {7, 8, 9}; __device__ int* last = &cells[2];"
     body = """
     int digits[16];
     for (int j = 0; j < n; ++j) digits[j] = j * t;
@@ -123,7 +124,8 @@ def test_a_structure_of_pointers_is_passed_by_value(arch):
 def test_every_integer_width_wraps_and_divides_as_c_does(dtype):
     a, b = np.random.default_rng(0).integers(0, 256, (2, 64 * np.dtype(dtype).itemsize), np.uint8).view(dtype)
     b = b >> 3 | 2
-    body = "auto x = a[t], y = b[t]; out[t] = x * y - x; out[64 + t] = x / y; out[128 + t] = x % y; out[192 + t] = x < y ? x >> 3 : ~y;"
+    body = "auto x = a[t], y = b[t]; out[t] = x * y - x; out[64 + t] = x / y;"
+    body += "out[128 + t] = x % y; out[192 + t] = x < y ? x >> 3 : ~y;"
     expected = [a * b - a, (a - np.fmod(a, b)) // b, np.fmod(a, b), np.where(a < b, a >> 3, ~b)]
     same(run(body, block=64, a=a, b=b, out=np.zeros((4, 64), dtype)), expected)
 

@@ -17,7 +17,7 @@ PROBES = {}
 
 @dataclass(frozen=True)
 class Probe:
-    """`text` reads registers a0, a1, ... and writes d0, d1, ... An inexact probe has a relative and an absolute bound."""
+    """`text` reads registers a0, a1, ... and writes d0, d1, ... `bound` is (relative, absolute), if inexact."""
 
     text: str
     results: tuple[str, ...]
@@ -49,7 +49,8 @@ class Probe:
 .visible .entry probe(.param .u64 from, .param .u64 to) {{
 .reg .b64 inputs, outputs, offset; .reg .b32 r, lane, cell; .shared .align 16 .b8 tile[512];
 mov.u32 lane, %tid.x; mov.u32 r, %ctaid.x; mad.lo.u32 r, r, {BLOCK}, lane; mul.wide.u32 offset, r, 8;
-ld.param.u64 inputs, [from]; add.u64 inputs, inputs, offset; ld.param.u64 outputs, [to]; add.u64 outputs, outputs, offset;
+ld.param.u64 inputs, [from]; add.u64 inputs, inputs, offset;
+ld.param.u64 outputs, [to]; add.u64 outputs, outputs, offset;
 mov.u32 cell, tile; mad.lo.u32 cell, lane, 16, cell;
 {chr(10).join(lines)}
 ret;
@@ -240,14 +241,16 @@ def _warps():
         custom(f"shfl.{mode}.{segment}", text, ["b32", "pred"] * 2, ["bits", "below40"])
     # The lanes divide into three groups, each with its own mask.
     groups = "match.any.sync.b32 r, a0, -1;"
-    text = "vote.sync.ballot.b32 d0, a1, r; vote.sync.any.pred d1, a1, r; vote.sync.all.pred d2, !a1, r; vote.sync.uni.pred d3, a1, r;"
+    text = "vote.sync.ballot.b32 d0, a1, r; vote.sync.any.pred d1, a1, r;"
+    text += "vote.sync.all.pred d2, !a1, r; vote.sync.uni.pred d3, a1, r;"
     custom("vote", groups.replace("a0", "a2") + text, ["b32", "pred", "pred", "pred"], ["bits", "pred", "below12"])
     text = "match.any.sync.b32 d0, a1, r; match.all.sync.b32 d1|d2, a1, r;"
     custom("match", groups + text, ["b32", "b32", "pred"], ["below12", "below2"])
     for form in ("add.s32", "min.s32", "max.u32", "and.b32", "or.b32", "xor.b32"):
         text = f"redux.sync.{form} d0, a1, r; redux.sync.{form} d1, a1, -1;"
         custom(f"redux.{form}", groups + text, ["b32"] * 2, ["below12", "bits"])
-    text = "mov.b32 d0, 0; @!a0 bra skip; activemask.b32 d0; skip: elect.sync d1|d2, -1; mov.b32 d3, %lanemask_gt; mov.b32 d4, %lanemask_le;"
+    text = "mov.b32 d0, 0; @!a0 bra skip; activemask.b32 d0; skip:"
+    text += "elect.sync d1|d2, -1; mov.b32 d3, %lanemask_gt; mov.b32 d4, %lanemask_le;"
     custom("lanes", text, ["b32", "b32", "pred", "b32", "b32"], ["pred"])
     text = "bar.red.popc.u32 d0, 0, a0; bar.red.and.pred d1, 1, 32, a0; bar.red.or.pred d2, 0, !a0;"
     custom("bar.red", text, ["b32", "pred", "pred"], ["pred"])
@@ -281,7 +284,8 @@ def _matrices():
         shape, result, name, *counts = form.split()
         a, b, c = map(int, counts)
         opcode = f"mma.sync.aligned.{shape}.row.col.{result}.{name}.{name}.{result}"
-        text = f"{opcode} {registers('d', 0, c)}, {registers('a', 0, a)}, {registers('a', a, b)}, {registers('a', a + b, c)};"
+        text = f"{opcode} {registers('d', 0, c)}, "
+        text += f"{registers('a', 0, a)}, {registers('a', a, b)}, {registers('a', a + b, c)};"
         results, held = ["f16x2" if result == "f16" else result] * c, name.replace("tf32", "f32")
         if result == "s32":
             custom(opcode, text, results, ["bits"] * (a + b + c))
