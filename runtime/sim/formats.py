@@ -7,6 +7,7 @@ with them every payload.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -48,7 +49,14 @@ def bits_of(value: np.ndarray) -> np.ndarray:
 def flush(x: np.ndarray, tiny: float | np.floating = F32_TINY) -> np.ndarray:
     """Turn subnormal numbers into zeros of the same sign."""
     small = np.abs(x) < tiny
-    return x * ~small if np.count_nonzero(small) else x
+    return np.where(small, x * 0, x) if np.count_nonzero(small) else x
+
+
+def flush_result(x: np.ndarray, doubled: Callable[[], np.ndarray], tiny: float | np.floating = F32_TINY) -> np.ndarray:
+    """Flush a result, and also one that reached the least normal number only by rounding as a subnormal does."""
+    if np.count_nonzero(edge := np.abs(x) == tiny):
+        x = np.where(edge & (np.abs(doubled()) < 2 * tiny), x * 0, x)
+    return flush(x, tiny)
 
 
 def saturate(x: np.ndarray) -> np.ndarray:
@@ -63,8 +71,7 @@ def round_to(x: np.ndarray, name: str, mode: str = "rn") -> np.ndarray:
     precision, min_exponent, largest = FORMATS[name]
     quantum = np.maximum(np.frexp(x)[1], min_exponent + 1) - precision
     scaled = np.ldexp(x, -quantum)
-    whole = np.trunc(scaled + np.copysign(0.5, x)) if mode == "rna" else TO_INTEGER[mode](scaled)
-    rounded = np.ldexp(whole, quantum)
+    rounded = np.ldexp(TO_INTEGER[mode](scaled), quantum)
     if np.count_nonzero(over := (np.abs(rounded) > largest) & np.isfinite(x)):
         above = largest if mode in ("rz", "rm") else np.inf
         below = largest if mode in ("rz", "rp") else np.inf

@@ -8,7 +8,17 @@ import numpy as np
 
 from opspec.runtime.sim.decoder import Decoder, Unsupported, interleave
 from opspec.runtime.sim.exact import sum_to_odd
-from opspec.runtime.sim.formats import FORMATS, TO_INTEGER, bits_of, decode, encode, flush, round_to, saturate
+from opspec.runtime.sim.formats import (
+    FORMATS,
+    TO_INTEGER,
+    bits_of,
+    decode,
+    encode,
+    flush,
+    flush_result,
+    round_to,
+    saturate,
+)
 from opspec.runtime.sim.syntax import DTYPES, RAW
 from opspec.runtime.sim.table import Step, instruction
 
@@ -58,7 +68,7 @@ def _between_integers(op: Decoder, to: str, source: str) -> _Stage:
 
 def _to_float(op: Decoder, to: str, source: str) -> list[_Stage]:
     """Return the stages from a source's value to a float result, as it is held in a register."""
-    mode = op.take(*TO_INTEGER, "rna") or "rn"
+    mode = op.take(*TO_INTEGER) or "rn"
     stages: list[_Stage] = [lambda x: _from_integer(x, to, mode)] if _is_integer(source) else []
     if to == "f64":
         stages.append(lambda x: x.astype(np.float64, copy=False))
@@ -77,6 +87,23 @@ def _to_float(op: Decoder, to: str, source: str) -> list[_Stage]:
     return stages
 
 
+def _tf32(x: np.ndarray) -> np.ndarray:
+    """Round to nearest with ties away from zero. A NaN is only cut short."""
+    return x.view(np.uint32) + np.isfinite(x) * np.uint32(0x1000) & 0xFFFFE000
+
+
+def _saturated_tf32(x: np.ndarray) -> np.ndarray:
+    bits = _tf32(x)
+    return bits - (bits & 0x7F800000 == 0x7F800000) * np.uint32(0x2000)
+
+
+def _with_payloads(x: np.ndarray, name: str) -> np.ndarray:
+    """Return the bits of rounded values. Alone among conversions, those from f64 keep a NaN's sign and payload."""
+    if name == "f16":
+        return x.astype(np.float16).view(np.uint16)
+    return x.view(np.uint32) if name == "f32" else (x.view(np.uint32) >> 16).astype(np.uint16)
+
+
 def _scalar(op: Decoder, to: str, source: str) -> _Stage:
     if _is_integer(to) and _is_integer(source):
         return _between_integers(op, to, source)
@@ -93,19 +120,26 @@ def _scalar(op: Decoder, to: str, source: str) -> _Stage:
         stages.append(lambda x: _to_integer(x, dtype, nan))
     elif (source, to) == ("bf16", "f32") and not flushing:
         stages.append(lambda x: x.view(np.uint32))  # only a shift, which keeps a NaN's payload
+    elif to == "tf32" and op.take("rna"):
+        stages.append(_saturated_tf32 if op.take("satfinite") else _tf32)
     else:
-        stages += _to_float(op, to, source)
-        if flushing and to == "f32":
-            stages.append(flush)
-        if to in _CODED:
+        rounded = _chain(_to_float(op, to, source))
+        flushes = flushing and to == "f32"
+        stages.append((lambda x: flush_result(rounded(x), lambda: rounded(2 * x))) if flushes else rounded)
+        if source == "f64" and to in ("f32", "f16", "bf16"):
+            stages.append(lambda x: _with_payloads(x, to))
+        elif to in _CODED:
             stages.append(lambda x: encode(x, to))
+    return _chain(stages)
 
+
+def _chain(stages: list[_Stage]) -> _Stage:
     def convert(x: np.ndarray) -> np.ndarray:
         for stage in stages:
             x = stage(x)
         return x
 
-    return convert
+    return stages[0] if len(stages) == 1 else convert
 
 
 @instruction("cvt")
@@ -119,6 +153,8 @@ def _convert(op: Decoder) -> Step:
         return op.compute(lambda x: convert(x.view(half)).view(packed), to, source)
     if to.endswith("x2"):
         return op.compute(lambda high, low: convert(interleave((low, high)).ravel()).view(packed), to, source, source)
+    if to == "tf32":  # it may pass a NaN's bits on, so they must be the GPU's
+        return op.compute(lambda bits: convert(bits.view(np.float32)), to, "b32")
     return op.compute(convert, to, source)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opspec.runtime.sim import exact
 from opspec.runtime.sim.decoder import Decoder, Unsupported
-from opspec.runtime.sim.formats import F32_TINY, TO_INTEGER, decode, encode, flush, saturate
+from opspec.runtime.sim.formats import F32_TINY, TO_INTEGER, decode, encode, flush, flush_result, saturate
 from opspec.runtime.sim.syntax import DTYPES
 from opspec.runtime.sim.table import Step, instruction
 
@@ -115,6 +115,17 @@ def _around(operation: Operation, before: Operation, after: Operation) -> Operat
     return lambda *values: after(operation(*map(before, values)))
 
 
+def _flushing(operation: Operation, mnemonic: str, tiny: float | np.floating) -> Operation:
+    def apply(*values: np.ndarray) -> np.ndarray:
+        values = tuple(flush(value, tiny) for value in values)
+        if mnemonic not in ("mul", "div", "fma", "mad"):
+            return flush(operation(*values), tiny)
+        a, b, *c = values
+        return flush_result(operation(*values), lambda: operation(2 * a, b, *[2 * item for item in c]), tiny)
+
+    return apply
+
+
 @instruction("fma", "rcp", "sqrt", *_APPROXIMATED)
 def arithmetic(op: Decoder) -> Step:
     packed = op.need(*FLOATS, "f32x2")
@@ -123,7 +134,7 @@ def arithmetic(op: Decoder) -> Step:
     if flushing:
         if name in ("f16", "bf16"):  # what counts is whether the result is subnormal once rounded
             operation = _then(operation, lambda x: decode(encode(x, name), name))
-        operation = _around(operation, lambda x: flush(x, TINY[name]), lambda x: flush(x, TINY[name]))
+        operation = _flushing(operation, op.mnemonic, TINY[name])
     if op.take("sat"):
         operation = _then(operation, saturate)
     if op.take("relu"):

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from opspec.codegen.nvrtc import compile_cuda
 from opspec.runtime import sim
 
 C_TYPES = {
@@ -23,17 +24,7 @@ ROLES = {"out": "output", "tmp": "scratch", "io": "inout"}
 
 @cache
 def compile_ptx(source, arch="sm_90a"):
-    from cuda.bindings import nvrtc
-
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"k.cu", 0, [], [])
-    options = [f"-arch={arch.replace('sm', 'compute')}".encode(), b"-lineinfo", b"-std=c++17"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == 0, log.decode()
-    ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    return ptx.decode()
+    return compile_cuda(source, arch).ptx
 
 
 def kernel_source(body, prelude="", **arguments):

@@ -169,10 +169,11 @@ def test_device_variables_persist_between_launches():
     assert [launch(module, out=ints(1))[0] for _ in range(2)] == [41, 42]
 
 
-@pytest.mark.parametrize("text", ["suld.b.1d.b32.trap {%0}, [0, {%0}];", "add.frobnicate.s32 %0, %0, 1;"])
-def test_a_missing_instruction_or_modifier_is_named(text):
-    with pytest.raises(KernelFault, match=f"k.cu:1: the simulator lacks the instruction `{text.split()[0]}`"):
-        run(f'int v = t; asm volatile("{text}" : "+r"(v)); out[t] = v;', out=ints(32))
+@pytest.mark.parametrize("opcode", ["vadd.s32.s32.s32", "mul.lo.frobnicate.s32"])
+def test_a_missing_instruction_or_modifier_is_named(opcode):
+    ptx = compile_ptx(kernel_source("out[t] = t * t;", out=ints(32))).replace("mul.lo.s32", opcode)
+    with pytest.raises(KernelFault, match=f"k.cu:1: the simulator lacks the instruction `{opcode}`"):
+        launch(sim.load(ptx), out=ints(32))
 
 
 def test_coverage_tells_lines_that_ran_from_those_that_did_not():

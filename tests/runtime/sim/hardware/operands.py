@@ -32,7 +32,8 @@ def noise(count, stream):
 
 def _bits(values, dtype):
     with np.errstate(all="ignore"):
-        array = np.asarray(values, np.float64).astype(dtype)
+        wide = np.float64 if dtype in (np.float16, np.float64) else np.float32  # ml_dtypes' versions differ on float64
+        array = np.asarray(values, np.float64).astype(wide).astype(dtype)
     return array.view(f"u{array.itemsize}").astype(np.uint64)
 
 
