@@ -114,10 +114,12 @@ class Mbarrier:
             raise ThreadFault(message, int(self.issuer[abandoned.argmax()]))
 
     def explain(self, slot: int) -> str | None:
-        """Say what keeps a phase that has begun from ending."""
+        """Say what about this barrier could have caused a deadlock."""
         pending, expected = self.pending[slot], self.expected[slot]
         if pending == 0 and self.announced[slot] != self.copied[slot] + self.in_flight[slot]:
             return self._wrong_count(slot)
+        if (missed := self.phase[slot] - self.observed[slot]) > 1:
+            return f"missing wait: {missed} phases of {self.name} have ended since anyone waited for one"
         if 0 < pending < expected:
             return f"phase {self.phase[slot]} of {self.name} has had {expected - pending} of its {expected} arrivals"
         return None

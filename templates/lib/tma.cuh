@@ -3,7 +3,8 @@
 // Copies by the tensor memory accelerator (sm_90). One thread issues each.
 //
 // Coordinates are those of the box's first element, outermost axis first, as in NumPy. The last one must fall on a
-// multiple of 16 bytes. Out of bounds, a load writes zeros and a store writes nothing. A load counts the whole box's
+// multiple of 16 bytes. Out of bounds, a load writes zeros and a store writes nothing, except that it
+// rounds the end of a row up to 16 bytes. A store's coordinates must not be negative. A load counts the whole box's
 // bytes on its barrier. The shared address is aligned to 128 bytes, and to 8 rows if the map has a swizzle.
 //
 // To store: write shared memory, fence_proxy_async(), a barrier; then in one thread tma_store(), tma_store_commit()

@@ -96,11 +96,13 @@ def _box_cutter(op: Decoder, shared_position: int) -> Cutter:
             corners = np.array([c.full(read(c))[positions] for read in coordinates], np.int64)
             _require_multiple(threads, starts, 128, "the shared address")
             _require_multiple(threads, corners[-1] * layout.itemsize, 16, "the last coordinate")
-            if shared_position and np.count_nonzero(negative := (corners < 0).any(axis=0)):
+            if shared_position and np.count_nonzero(negative := corners.min(axis=0) < 0):
                 raise threads.fault(negative, "out of bounds: a tensor store cannot start at a negative coordinate")
             index = (corners[:, :, None] + layout.pieces[:, None]).reshape(rank, -1)
             room = np.array(layout.shape)[:, None] - index
-            inside = np.minimum(room[-1] * layout.itemsize, 16) * ((index >= 0) & (room > 0)).all(axis=0)
+            # A load stops at the last element of a row, but a store goes on to the end of that piece.
+            sizes = 16 if shared_position else np.minimum(room[-1] * layout.itemsize, 16)
+            inside = sizes * ((index >= 0) & (room > 0)).all(axis=0)
             yield _Pieces(
                 np.arange(c.size)[positions].repeat(layout.pieces.shape[1]),
                 tensor_map.swizzled((starts[:, None] + layout.shared_offsets).ravel(), layout.swizzle),
@@ -156,12 +158,14 @@ def _store(op: Decoder, cut: Cutter) -> Step:
 
     def step(c: Cohort) -> None:
         for pieces in cut(c):
-            for threads, which, offsets, size in pieces.parts(c):
-                spans = locate(threads, "shared", pieces.shared[which] + offsets, size, "read")
-                values = gather(threads, spans, [read(span) for span in spans])
-                for span in locate(threads, "global", pieces.far[which] + offsets, size, "write"):
-                    span.write(site, share(span, values), pending=True)
-                    c.wave.state(_Stores).writes.start(site, span, writes=True)
+            if not len(which := np.flatnonzero(pieces.inside)):
+                continue
+            threads = c.subset(pieces.owners[which])
+            spans = locate(threads, "shared", pieces.shared[which], 16, "read")
+            values = gather(threads, spans, [read(span) for span in spans])
+            for span in locate(threads, "global", pieces.far[which], 16, "write"):
+                span.write(site, share(span, values), pending=True)
+                c.wave.state(_Stores).writes.start(site, span, writes=True)
 
     return step
 

@@ -126,10 +126,10 @@ def _multiply(op: Decoder) -> Step:
 
     def step(c: Cohort) -> None:
         groups = c.size // 128
-        product = read_a(c).reshape(groups, 64, -1) @ read_b(c).swapaxes(1, 2)
+        product = sign * read_a(c).reshape(groups, 64, -1) @ read_b(c).swapaxes(1, 2)
         # Rows are [warp, half, lane / 4] and columns [eighth, lane % 4, parity]; registers go [eighth, half, parity].
         product = product.reshape(4 * groups, 2, 8, width // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4)
-        total = np.multiply(product, sign, order="C").reshape(width // 4, 2, c.size)
+        total = np.ascontiguousarray(product).reshape(width // 4, 2, c.size)
         if np.count_nonzero(adding := accumulates(c)):
             held = ELEMENTS[result](np.concatenate([c.full(addend(c)) for addend in addends]))
             held = held.reshape(-1, c.size, 2).swapaxes(1, 2) if result == "f16" else held.reshape(total.shape)
