@@ -1,0 +1,79 @@
+"""Compiles a probe and runs it, on the simulator or on the GPU. Both return the bytes of `out`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from opspec.codegen.compiler import build
+from opspec.codegen.plan import KernelPlan, Parameter
+from opspec.codegen.sources import Sources
+from opspec.runtime import sim
+from opspec.runtime.gpu import device, driver, modules, tensor_map
+
+KERNELS = Path(__file__).with_name("kernels")
+PARAMETERS = (
+    Parameter("in", "pointer", "const uint8_t*"),
+    Parameter("table", "pointer", "const int*"),
+    Parameter("out", "pointer", "uint8_t*"),
+    Parameter("in_map", "map", "const __grid_constant__ TensorMap"),
+    Parameter("out_map", "map", "const __grid_constant__ TensorMap"),
+)
+_binaries = {}
+
+
+def compiled(probe, folder=KERNELS):
+    key = (folder, probe.template, probe.arch, probe.block, *probe.variables.items())
+    if key not in _binaries:
+        texts = {name: value for name, value in probe.variables.items() if isinstance(value, str)}
+        numbers = {name: value for name, value in probe.variables.items() if name not in texts}
+        numbers["ARCH"], template = int(probe.arch[3:5]), f"{probe.template}.cu.j2"
+        plan = KernelPlan("probe", template, PARAMETERS, (), (), 0, (probe.block, 1), {}, numbers, {}, texts)
+        _binaries[key] = build(plan, probe.arch, Sources.of(template, folder)).binary
+    return _binaries[key]
+
+
+def aligned_copy(array):
+    room = np.zeros(array.nbytes + 256, np.uint8)
+    copy = room[-room.ctypes.data % 256 :][: array.nbytes]
+    copy[:] = array.ravel().view(np.uint8)
+    return copy
+
+
+def _arrays(probe):
+    return [aligned_copy(array) for array in (probe.data, probe.table, np.zeros(probe.out_bytes, np.uint8))]
+
+
+def _parameters(probe, addresses, encode):
+    maps = zip(addresses[::2], (probe.in_map, probe.out_map), strict=True)
+    pointers = [address.to_bytes(8, "little") for address in addresses]
+    return pointers + [encode(at, m.itemsize, m.shape, m.strides, m.box, m.swizzle) for at, m in maps]
+
+
+def simulate(probe, folder=KERNELS):
+    memory, arrays = sim.Memory(), _arrays(probe)
+    addresses = list(map(memory.map, ("in", "table", "out"), arrays, ("input", "input", "inout")))
+    module, parameters = sim.load(compiled(probe, folder).ptx), _parameters(probe, addresses, sim.encode_tensor_map)
+    sim.launch(module, "probe", (probe.grid, 1, 1), (probe.block, 1, 1), probe.shared, parameters, memory)
+    return arrays[-1]
+
+
+def hopper():
+    """Return the first GPU if it is a Hopper."""
+    return device.get(0) if driver.start() is None and device.get(0).arch == "sm_90a" else None
+
+
+def run_on_gpu(probe):
+    gpu, binary, arrays = hopper(), compiled(probe), _arrays(probe)
+    function = modules.load(gpu, binary.cubin if probe.arch == gpu.arch else binary.ptx, "probe", True)
+    with gpu.outside_capture():
+        addresses = [int(driver.call("cuMemAlloc", array.nbytes)) for array in arrays]
+        for address, array in zip(addresses, arrays, strict=True):
+            driver.call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
+        values = [np.frombuffer(item, np.uint8) for item in _parameters(probe, addresses, tensor_map.encode_tensor_map)]
+        pointers = np.array([value.ctypes.data for value in values], np.uint64)
+        shape = (probe.grid, 1, 1, probe.block, 1, 1, probe.shared)
+        driver.call("cuLaunchKernel", function, *shape, 0, pointers.ctypes.data, 0)
+        driver.call("cuMemcpyDtoH", arrays[-1].ctypes.data, addresses[-1], probe.out_bytes)
+        for address in addresses:
+            driver.call("cuMemFree", address)
+    return arrays[-1]

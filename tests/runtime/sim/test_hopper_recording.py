@@ -1,0 +1,41 @@
+import base64
+
+import numpy as np
+import pytest
+
+from opspec.errors import ArgumentError
+from opspec.runtime import sim
+from tests.probes import catalogue, launch, tensor_maps
+from tests.probes.record import digest, recorded
+
+
+def entry(*keys):
+    found = recorded()
+    for key in keys:
+        if key not in found:
+            pytest.skip("not recorded: run `python -m tests.probes.record` on a Hopper GPU")
+        found = found[key]
+    return found
+
+
+@pytest.mark.parametrize("probe", list(catalogue.exact_probes()), ids=lambda probe: probe.name)
+def test_the_simulator_writes_the_bytes_that_the_gpu_wrote(probe):
+    assert entry("digests", probe.name) == digest(launch.simulate(probe))
+
+
+@pytest.mark.parametrize("probe", list(catalogue.rounding_probes()), ids=lambda probe: probe.name)
+def test_products_round_nearly_as_on_the_gpu(probe):
+    expected = np.frombuffer(base64.b64decode(entry("bytes", probe.name)), np.float32)
+    result = launch.simulate(probe).view(np.float32)
+    assert np.abs(result - expected).max() <= np.spacing(np.abs(expected).max())
+
+
+def test_tensor_maps_are_refused_where_the_driver_refuses_them():
+    assert tensor_maps.refusals(sim.encode_tensor_map, 1 << 40) == entry("refused maps")
+
+
+def test_a_refused_tensor_map_names_the_rule():
+    with pytest.raises(ArgumentError, match=r"no wider than the swizzle.*box \(8, 64\), swizzle 64"):
+        sim.encode_tensor_map(0, 2, (64, 64), (128,), (8, 64), 64)
+    with pytest.raises(ArgumentError, match="1 to 5 axes"):
+        sim.encode_tensor_map(0, 2, (8,) * 6, (16,) * 5, (8,) * 6, 0)
