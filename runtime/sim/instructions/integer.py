@@ -149,3 +149,17 @@ def _dot_product(op: Decoder) -> Step:
         return (x.astype(np.int32) * y).sum(axis=1, dtype=np.int32) + c
 
     return op.compute(apply, "s32", "b32", "b32", "s32")
+
+
+@instruction("vabsdiff4")
+def _byte_differences(op: Decoder) -> Step:
+    to, a_type, b_type = (DTYPES[f"{op.need('s32', 'u32')[0]}8"] for _ in range(3))
+    summed, most = op.take("add"), np.iinfo(to).max if op.take("sat") else 511
+
+    def apply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        differences = np.abs(a.view(a_type).reshape(-1, 4).astype(np.int32) - b.view(b_type).reshape(-1, 4))
+        if summed:
+            return differences.sum(axis=1, dtype=np.int32) + c
+        return np.minimum(differences, most).astype(np.uint8).view(np.int32).ravel()
+
+    return op.compute(apply, "s32", "b32", "b32", "s32")
