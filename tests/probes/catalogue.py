@@ -143,7 +143,7 @@ def bare_product(name, types, flags, pairs, width=16, registers=False, start="0x
 
 
 def bare_probes():
-    """Probes with no formula, only the GPU's answer: odd descriptors, other types, ragged rows and the barrier's counters."""
+    """Probes with only the GPU's answer: odd descriptors, other types, ragged rows and the barrier's counters."""
     places = ((0, 0), (32, 0), (128, 0), (400, 0), (384, 3), (0, 5))
     odd = [
         (descriptor(start, 2048, 1024, mode, base), descriptor(8192 + start, 4096, 1152, mode, base))

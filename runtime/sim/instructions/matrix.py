@@ -39,11 +39,16 @@ def transpose_tiles(registers: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(registers.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2)).view(np.uint32).ravel()
 
 
-@instruction("ldmatrix.sync.aligned", gate=whole_warp_gate)
-def _load_matrix(op: Decoder) -> Step:
+def _tile_form(op: Decoder) -> tuple[int, bool, str]:
+    """Return how many tiles a load or store moves, whether it transposes them, and its state space."""
     op.need("m8n8")
     op.need("b16")
-    count, transposed, space = int(op.need("x1", "x2", "x4")[1]), op.take("trans"), op.take_space()
+    return int(op.need("x1", "x2", "x4")[1]), bool(op.take("trans")), op.take_space()
+
+
+@instruction("ldmatrix.sync.aligned", gate=whole_warp_gate)
+def _load_matrix(op: Decoder) -> Step:
+    count, transposed, space = _tile_form(op)
     targets, (base, offset), site = op.targets(0, "b32"), op.pointers(1), op.instruction
 
     def step(c: Cohort) -> None:
@@ -60,9 +65,7 @@ def _load_matrix(op: Decoder) -> Step:
 
 @instruction("stmatrix.sync.aligned", gate=whole_warp_gate)
 def _store_matrix(op: Decoder) -> Step:
-    op.need("m8n8")
-    op.need("b16")
-    count, transposed, space = int(op.need("x1", "x2", "x4")[1]), op.take("trans"), op.take_space()
+    count, transposed, space = _tile_form(op)
     sources, (base, offset), site = op.sources(1, "b32"), op.pointers(0), op.instruction
 
     def step(c: Cohort) -> None:
