@@ -1,11 +1,18 @@
 """The op library."""
 
 from opspec.ops.dispatch import dispatch_probability
+from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
+from opspec.ops.linkage import average_linkage
+from opspec.ops.merge import saliency_merge
 from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 
 __all__ = [
+    "average_linkage",
     "block_dequant",
     "dispatch_probability",
     "fused_stack_quant",
     "fused_stack_transpose_quant",
+    "gumbel_logits",
+    "gumbel_softmax",
+    "saliency_merge",
 ]

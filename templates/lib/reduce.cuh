@@ -20,6 +20,16 @@ template <int WIDTH = 32, class V> __forceinline__ V warp_max(V value) {
   return warp_reduce<WIDTH>(value, Max());
 }
 
+// The sum over this lane and those before it: the one function here whose result differs between lanes.
+template <class V> __forceinline__ V warp_prefix_sum(V value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const V before = __shfl_up_sync(0xffffffffu, value, distance);
+    if (threadIdx.x % 32 >= distance) value += before;
+  }
+  return value;
+}
+
 // Over a one-dimensional block of THREADS threads. It has its own barriers, so it can be called again at once.
 template <int THREADS, class V, class Combine> __forceinline__ V block_reduce(V value, Combine combine) {
   static_assert(THREADS % 32 == 0, "a block reduction needs whole warps");
