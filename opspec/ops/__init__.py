@@ -5,10 +5,13 @@ from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.linkage import average_linkage
 from opspec.ops.merge import saliency_merge
 from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
+from opspec.ops.similarity import attention_entropy, cosine_similarity
 
 __all__ = [
+    "attention_entropy",
     "average_linkage",
     "block_dequant",
+    "cosine_similarity",
     "dispatch_probability",
     "fused_stack_quant",
     "fused_stack_transpose_quant",

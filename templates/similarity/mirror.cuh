@@ -1,0 +1,105 @@
+{% if WGMMA %}
+{% include "lib/mma.cuh" %}
+{% endif %}
+// Writes one group's 64 rows of a finished tile, and their mirror image, in squares of 64 x 64.
+//
+// The values wait in registers, already rounded, and each call of advance() sends one square through shared memory.
+// So the stores can be spread over the next tile's products. Nothing is taken from below the diagonal, which makes the
+// result exactly symmetric.
+constexpr int SIDE = 64, PER_VECTOR = 16 / sizeof(T);
+using Square = SwizzledTile<T, SIDE, SIDE>;
+using Pair = Vector<T, 2>;
+
+struct MirrorWriter {
+  Square& square;
+  T* out;
+{% if TMA_STORE %}
+  const TensorMap& map;
+{% endif %}
+  const int tokens, group;
+  Pair pairs[WIDTH / 4] = {};  // pairs[i] is d[2i] and d[2i + 1]; the next square is always the first 16
+  int matrix = 0, row = 0, column = 0, end = 0;
+  bool mirroring = false;
+
+  // Call it once `pairs` is filled.
+  __forceinline__ void start(const GramTile& tile) {
+    matrix = tile.matrix, row = tile.row + group * GROUP_ROWS, column = tile.column;
+    end = row < tokens ? min(column + WIDTH, tokens) : 0;
+  }
+
+  __forceinline__ void finish() {
+#pragma unroll 1
+    while (column < end) advance();
+  }
+
+  __forceinline__ void advance() {
+    if (column >= end) return;
+    if (column >= row) {
+{% if TMA_STORE %}
+      if (threadIdx.x % GROUP_THREADS == 0) tma_store_wait_read<0>();
+{% endif %}
+      group_sync(group);
+      if (column == row) stage_diagonal();
+      else if (mirroring) stage<true>();
+      else stage<false>();
+      send(mirroring ? column : row, mirroring ? row : column);
+      mirroring = column > row && !mirroring;
+      if (mirroring) return;
+    }
+    column += SIDE;
+#pragma unroll
+    for (int i = 16; i < WIDTH / 4; ++i) pairs[i - 16] = pairs[i];
+  }
+
+  template <bool TRANSPOSED> __forceinline__ void stage() {
+    const int lane = threadIdx.x % 32, top = threadIdx.x / 32 % 4 * 16;
+{% if T.size == 2 %}
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t words[4] = {pairs[4 * j].words[0], pairs[4 * j + 1].words[0], pairs[4 * j + 2].words[0], pairs[4 * j + 3].words[0]};
+      if constexpr (TRANSPOSED) stmatrix_trans(square.at(16 * j + lane % 8 + lane / 16 * 8, top + lane / 8 % 2 * 8), words);
+      else stmatrix(square.at(top + lane % 16, 16 * j + lane / 16 * 8), words);
+    }
+{% else %}
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int y = top + i % 2 * 8 + lane / 4, x = i / 2 * 8 + lane % 4 * 2;
+      if constexpr (TRANSPOSED) *square.at(x, y) = pairs[i][0], *square.at(x + 1, y) = pairs[i][1];
+      else pairs[i].store(square.at(y, x));
+    }
+{% endif %}
+  }
+
+  __forceinline__ void stage_diagonal() {
+    stage<false>();
+    group_sync(group);
+    // Each thread copies along a diagonal that wraps around, which spreads both accesses over the banks.
+    const int y = threadIdx.x % SIDE;
+#pragma unroll 4
+    for (int distance = 1 + threadIdx.x / SIDE % 2; distance <= SIDE / 2; distance += 2) {
+      const int x = (y + distance) % SIDE;
+      if (distance < SIDE / 2 || y < x) *square.at(max(x, y), min(x, y)) = *square.at(min(x, y), max(x, y));
+    }
+  }
+
+  __forceinline__ void send(int top, int left) {
+    const int member = threadIdx.x % GROUP_THREADS;
+{% if TMA_STORE %}
+    fence_proxy_async();
+    group_sync(group);
+    if (member == 0) tma_store(map, square, matrix, top, left), tma_store_commit();
+{% else %}
+    group_sync(group);
+    T* corner = out + (int64_t(matrix) * tokens + top) * tokens + left;
+    const auto copy = [&](auto piece) {
+      constexpr int COUNT = decltype(piece)::BYTES / sizeof(T), ACROSS = SIDE / COUNT;
+      const int x = member % ACROSS * COUNT, height = x < tokens - left ? min(SIDE, tokens - top) : 0;
+#pragma unroll 4
+      for (int y = member / ACROSS; y < height; y += GROUP_THREADS / ACROSS)
+        piece.load(square.at(y, x)).store(corner + int64_t(y) * tokens + x);
+    };
+    if (tokens % PER_VECTOR == 0 && uintptr_t(out) % 16 == 0) copy(Vector<T, PER_VECTOR>{});
+    else copy(Vector<T, 1>{});
+{% endif %}
+  }
+};

@@ -1,0 +1,43 @@
+// What the entropy needs to know of some logits t, in base 2: their maximum, Σ 2^u and Σ u 2^u with u = t - maximum.
+// Summaries of disjoint sets merge, in a fixed order, into that of their union.
+constexpr float MASKED = -1e38f;  // a logit without weight; finite, so that 0 * u is 0
+
+__forceinline__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+struct Moments {
+  float top = MASKED, weight = 0.0f, moment = 0.0f;
+
+  __forceinline__ void add(float logit) {
+    const float u = logit - top, power = fast_exp2(u);
+    weight += power;
+    moment = fmaf(power, u, moment);
+  }
+
+  template <int COUNT> static __forceinline__ Moments merge(const Moments (&parts)[COUNT]) {
+    Moments all{parts[0].top};
+#pragma unroll
+    for (int i = 1; i < COUNT; ++i) all.top = fmaxf(all.top, parts[i].top);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const float shift = parts[i].top - all.top, factor = fast_exp2(shift), weight = factor * parts[i].weight;
+      all.weight += weight;
+      all.moment += fmaf(weight, shift, factor * parts[i].moment);
+    }
+    return all;
+  }
+
+  __forceinline__ float entropy() const { return logf(weight) - float(M_LN2) * moment / weight; }
+
+  // In memory the three fields are `stride` apart.
+  static __forceinline__ Moments load(const float* source, int stride) { return {source[0], source[stride], source[2 * stride]}; }
+  __forceinline__ void store(float* target, int stride) const { target[0] = top, target[stride] = weight, target[2 * stride] = moment; }
+};
+
+// A token has one slot of `partials` for each summary of its row. With SYMMETRIC, the part left of the token's own panel
+// comes from the columns of the tiles above it, 64 logits a slot. Each sweep from that panel onward has one more.
+constexpr int SLOTS_PER_PANEL = WIDTH / 64;
+__forceinline__ int sweep_slot(int token, int sweep) { return sweep + (SYMMETRIC ? token / WIDTH * (SLOTS_PER_PANEL - 1) : 0); }
