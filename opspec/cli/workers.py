@@ -1,0 +1,40 @@
+"""What `check` and `fuzz` share: their options, and a process for each op."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, TypeVar
+
+import typer
+
+from opspec.operation import Operation
+from opspec.testing.report import Report
+from opspec.testing.targets import find
+
+T = TypeVar("T")
+
+BackendName = Annotated[
+    str | None,
+    typer.Option("--backend", help="sim, gpu, or both to compare them. The default is a GPU if there is one."),
+]
+Arch = Annotated[str | None, typer.Option(help="As sm_80. The default is the GPU's, or the simulator's.")]
+Jobs = Annotated[int, typer.Option(min=1, help="How many ops to run at once, each in a process of its own.")]
+
+
+def over_ops(
+    work: Callable[[Operation, T], Report], targets: Sequence[str] | None, options: Sequence[T], jobs: int
+) -> Iterator[Report]:
+    """Yield each op's report, in order. `options` has an entry for each."""
+    tasks = [(work, targets, index, entry) for index, entry in enumerate(options)]
+    while tasks and (jobs == 1 or len(options) == 1):
+        report = _work_on(tasks.pop(0))
+        yield report
+        if report.failure and report.failure.kind == "device":
+            break  # a fault on the GPU spoils this process for the ops after it
+    if tasks:
+        with multiprocessing.get_context("spawn").Pool(min(jobs, len(tasks)), maxtasksperchild=1) as pool:
+            yield from pool.imap(_work_on, tasks)
+
+
+def _work_on(task: tuple[Callable[[Operation, T], Report], Sequence[str] | None, int, T]) -> Report:
+    work, targets, index, options = task
+    return work(find(targets)[index], options)

@@ -1,0 +1,172 @@
+"""A case: the few plain values from which one call is rebuilt, the same every time."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opspec.codegen.choices import Choice, facts, format_of
+from opspec.operation import Operation
+from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
+from opspec.spec.declaration import Declaration
+from opspec.spec.domains import Values
+from opspec.spec.expr import Node, Symbol, evaluate, walk
+from opspec.spec.symbols import Axes, Dim, DType, Maybe
+from opspec.testing.layouts import lay_out
+from opspec.testing.values import fill
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of an op.
+
+    variant: None leaves the choice to opspec. choices: dtypes, flags, optional inputs, static Dims and Params.
+    sizes: the dynamic Dims. data, seed: the kind of values, and what draws them. layouts: of the arrays not dense.
+    sm_count, waves, shuffle: for the simulator; the blocks run in this many groups, in an order shuffled or not.
+    """
+
+    variant: str | None
+    choices: Mapping[str, Choice]
+    sizes: Mapping[str, int]
+    data: str = "unit"
+    seed: int = 0
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    sm_count: int = 8
+    waves: int = 1
+    shuffle: bool = False
+
+    def __repr__(self) -> str:
+        stated = ((f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)[3:])
+        rest = "".join(f", {name}={value!r}" for name, value, default in stated if value not in (default, {}))
+        return f"Case({self.variant!r}, {self.choices!r}, {self.sizes!r}{rest})"
+
+    def specialized(self, op: Operation) -> Operation:
+        """The op, with this case's variant and Params pinned."""
+        pins = {name: value for name, value in self.choices.items() if name in op._declaration.params}
+        return op.specialize(**pins, **({"variant": self.variant} if self.variant else {}))
+
+    def arguments(self, op: Operation) -> dict[str, Any]:
+        """Fresh NumPy arguments for the call, by name; `out` is among them."""
+        return _Builder(op._declaration, self).arguments()
+
+
+class _Builder:
+    def __init__(self, op: Declaration, case: Case) -> None:
+        self.op, self.case = op, case
+        self.values = facts(op, case.choices) | dict(case.sizes)
+        self.alignments = _alignments(op, case.variant)
+
+    def rng(self, name: str) -> np.random.Generator:
+        """A stream for each name, so that shrinking one argument leaves the others as they were."""
+        return np.random.default_rng([self.case.seed, zlib.crc32(name.encode())])
+
+    def arguments(self) -> dict[str, Any]:
+        arguments = {name: self.input(name) for name in self.op.inputs}
+        out = tuple(self.output(name, tensor) for name, tensor in self.op.outputs.items())
+        return arguments | {"out": out if len(out) > 1 else out[0] if out else None}
+
+    def input(self, name: str) -> Any:
+        kind, choices = self.op.inputs[name], self.case.choices
+        if isinstance(kind, Flag):
+            return bool(choices[name])
+        if isinstance(kind, Dim):
+            return self.values[kind.name]
+        if isinstance(kind, DType):
+            return format_of(kind, choices)
+        if isinstance(kind, Seed):
+            return int(self.rng(name).integers(2**64, dtype=np.uint64))
+        if kind.optional and not choices[name]:
+            return None
+        return self.scalar(name, kind) if isinstance(kind, Scalar) else self.array(name, kind)
+
+    def scalar(self, name: str, kind: Scalar) -> Any:
+        rng, format = self.rng(name), format_of(kind.dtype, self.case.choices)
+        parameter = self.op.signature.parameters[name]
+        if parameter.default is not None and parameter.default is not parameter.empty and rng.random() < 0.35:
+            return parameter.default
+        domain = kind.values or Values()
+        lows, highs = [domain.low, kind.min], [domain.high, kind.max]
+        if kind.above is not None and (domain.low is None or domain.low <= kind.above):
+            gap = min(domain.scales[0], (math.inf if kind.max is None else kind.max - kind.above) / 2)
+            lows.append(kind.above + gap if format.kind == "float" else math.floor(kind.above) + 1)
+        low = max((bound for bound in lows if bound is not None), default=None)
+        high = min((bound for bound in highs if bound is not None), default=None)
+        domain = dataclasses.replace(domain, low=low, high=high)
+        drawn = fill(domain, format, (kind.count,) if kind.count else (), self.case.data, rng, self.values)
+        if format.kind == "float":
+            drawn = drawn.astype(np.float64)
+            if (limit := next((b for b in (kind.min, kind.above, kind.max) if b is not None), None)) is not None:
+                drawn = np.where(np.isnan(drawn), limit if low is None else low, drawn)  # calls refuse a NaN here
+        return tuple(drawn.tolist()) if kind.count else drawn.item()
+
+    def array(self, name: str, tensor: Tensor) -> Any:
+        rng, format = self.rng(name), format_of(tensor.dtype, self.case.choices)
+        omit, other_form = rng.random(2) < 0.5
+        shape = self.shape(tensor, omit=omit and self.may_omit(tensor))
+        array = fill(tensor.values, format, shape, self.case.data, rng, self.values)
+        if tensor.flat and other_form:
+            array = array.reshape(-1)
+        if isinstance(tensor, TensorList) and len(array):
+            stacks = array[0].nbytes % self.alignments.get(name, 1) == 0
+            if not (other_form and stacks and len(array) < 256):
+                return [self.placed(name, tensor, array[index, ...]) for index in range(len(array))]
+        return self.placed(name, tensor, array)
+
+    def output(self, name: str, tensor: Tensor) -> np.ndarray:
+        format = format_of(tensor.dtype, self.case.choices)
+        stale = np.full((*self.shape(tensor), format.size), 0x5B if format.kind != "bool" else 1, np.uint8)
+        return self.placed(name, tensor, stale.view(format.numpy)[..., 0])
+
+    def placed(self, name: str, tensor: Tensor, array: np.ndarray) -> np.ndarray:
+        format, layout = format_of(tensor.dtype, self.case.choices), self.case.layouts.get(name, "dense")
+        if layout == "broadcast" and not isinstance(tensor.values, Values | None):
+            layout = "dense"  # repeats would leave the domain
+        if layout == "broadcast" and isinstance(tensor.values, Values) and tensor.values.shape:
+            layout = "dense"
+        written = tensor.inplace or name in self.op.outputs
+        return lay_out(array, format, layout, self.alignments.get(name, 1), tensor.strided, written)
+
+    def may_omit(self, tensor: Tensor) -> bool:
+        """Leaving an axis out must not change its Dim."""
+        present = [t for name, t in self.op.tensors.items() if not t.flat and self.case.choices.get(name, True)]
+        stated = {axis.name for other in present for axis in other.shape if isinstance(axis, Dim)}
+        stated |= {kind.name for kind in self.op.inputs.values() if isinstance(kind, Dim)}
+        optional = [axis.dim.name for axis in tensor.shape if isinstance(axis, Maybe)]
+        return all(name in stated or self.values[name] == 1 for name in optional)
+
+    def shape(self, tensor: Tensor, omit: bool = False) -> tuple[int, ...]:
+        shape: list[int] = []
+        for axis, size in zip(tensor.shape, tensor.sizes, strict=True):
+            if isinstance(axis, Axes):
+                shape += _factors(self.values[axis.name], self.rng(axis.name))
+            elif not (omit and isinstance(axis, Maybe)):
+                shape.append(evaluate(size, self.values))
+        return tuple(shape)
+
+
+def _factors(product: int, rng: np.random.Generator) -> list[int]:
+    """Up to three axes with this many elements."""
+    rank = rng.choice([1, 1, 2, 3])
+    if product == 1 and rank == 1:
+        return [] if rng.random() < 0.7 else [1]
+    axes = []
+    for _ in range(rank - 1):
+        axes.append(int(rng.choice([n for n in range(1, 9) if product % n == 0])))
+        product //= axes[-1]
+    return [*axes, product]
+
+
+def _alignments(op: Declaration, variant: str | None) -> dict[str, int]:
+    """The bytes to which the variant may want each array aligned."""
+    found: dict[str, int] = {}
+    for part in (part for v in op.variants if v.name == variant for part in walk(v.when)):
+        if isinstance(part, Node) and part.op == "%":
+            subject, size = part.args
+            if isinstance(subject, Symbol) and subject.name.endswith(".address") and isinstance(size, int):
+                name = subject.name.removesuffix(".address")
+                found[name] = max(size, found.get(name, 1))
+    return found

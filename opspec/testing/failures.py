@@ -1,0 +1,40 @@
+"""Keep each op's last failing case in the cache folder, to be tried first next time."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from opspec.runtime import settings
+from opspec.spec.declaration import Declaration
+from opspec.testing.cases import Case
+from opspec.testing.trial import Venue
+
+
+def _path(op: Declaration, venue: Venue) -> Path:
+    origin = hashlib.sha256(f"{op.folder} {op.reference.__module__}".encode()).hexdigest()[:12]
+    return settings.cache_folder() / "failures" / f"{op.name}-{origin}-{venue.backend}-{venue.arch}.json"
+
+
+def recall(op: Declaration, venue: Venue) -> Case | None:
+    try:
+        return Case(**json.loads(_path(op, venue).read_text()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def remember(op: Declaration, venue: Venue, case: Case) -> None:
+    """A folder that cannot be written costs only the head start: the report holds the case too."""
+    path = _path(op, venue)
+    draft = path.with_suffix(f".{os.getpid()}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps(dataclasses.asdict(case)))
+        draft.replace(path)
+
+
+def forget(op: Declaration, venue: Venue) -> None:
+    with contextlib.suppress(OSError):
+        _path(op, venue).unlink()

@@ -1,0 +1,183 @@
+"""The sizes that are worth trying, and a search for the nearest ones that an op and its variant accept."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from opspec.codegen.choices import Choices, facts, is_set
+from opspec.codegen.plan import Plan
+from opspec.spec.declaration import Declaration
+from opspec.spec.domains import Indices, Offsets
+from opspec.spec.expr import Node, Size, evaluate, substitute, symbols, walk, where
+from opspec.spec.symbols import Dim
+
+WORK = 1 << 18  # the elements, threads and (in 32s) operations of one case
+_WARP = 32
+_LARGEST = 1 << 16
+_SEARCH_STEPS = 20_000
+_DIVISIONS_AND_COMPARISONS = ("ceil_div", "//", "%", "<", "<=", ">", ">=", "==", "minimum", "maximum")
+
+
+def conjuncts(condition: Size) -> Iterator[Size]:
+    if isinstance(condition, Node) and condition.op == "and":
+        for part in condition.args:
+            yield from conjuncts(part)
+    else:
+        yield condition
+
+
+def holds(condition: Size, values: Mapping[str, int]) -> bool:
+    try:
+        return bool(evaluate(condition, values))
+    except ZeroDivisionError:
+        return False
+
+
+def _names(size: Size) -> set[str]:
+    return {symbol.name for symbol in symbols(size)}
+
+
+def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
+    """The Dim's stated edges, and the numbers that it is divided by or compared with."""
+    found = set(dim.edges)
+    for node in (part for size in expressions for part in walk(size)):
+        if isinstance(node, Node) and node.op in _DIVISIONS_AND_COMPARISONS:
+            for number, other in (node.args, node.args[::-1]):
+                if isinstance(number, int) and dim.name in _names(other):
+                    factors = (
+                        [n for n in other.args if isinstance(n, int)]
+                        if isinstance(other, Node) and other.op == "*"
+                        else []
+                    )
+                    found.add(number // max(1, math.prod(factors)))
+    return {edge for edge in found if 1 < edge <= _LARGEST}
+
+
+class Range:
+    """The values of one Dim that the conditions on it alone allow, in order."""
+
+    def __init__(self, dim: Dim, tiles: set[int], conditions: Sequence[Size], hints: Iterable[int] = ()) -> None:
+        def allowed(top: int) -> list[int]:
+            first = -(-dim.min // dim.multiple_of) * dim.multiple_of
+            span = range(first, min(top, top if dim.limit is None else dim.limit) + 1, dim.multiple_of)
+            return [n for n in span if all(holds(condition, {dim.name: n}) for condition in own)]
+
+        own = [condition for condition in conditions if _names(condition) == {dim.name}]
+        usual = max(70, min(3 * max(tiles or hints, default=0) + 2, 8200), 3 * dim.multiple_of, 2 * dim.min)
+        self.values = allowed(usual if dim.fuzz_max is None else dim.fuzz_max)
+        if not any(self.values):  # the variant starts beyond what the Dim advises: take its smallest sizes
+            beyond = allowed(2 * max(usual, *tiles, 0))
+            self.values = [n for n in beyond if n <= 1.25 * next(filter(None, beyond), 0) + 8]
+        self.positive = [n for n in self.values if n] or self.values
+        around = {k * tile + step for tile in {*tiles, *hints, _WARP} for k in (1, 2, 3) for step in (-1, 0, 1)}
+        top = self.values[-1] if self.values else 0
+        self.edges = sorted({next(self.near(n)) for n in (1, top, *around) if n <= top}) or self.values
+
+    def near(self, wish: int) -> Iterator[int]:
+        """All values, nearest first; 0 comes last unless it is wished for."""
+        if wish == 0 and self.values[0] == 0:
+            yield 0
+        split = bisect.bisect_left(self.positive, wish)
+        for pair in itertools.zip_longest(self.positive[split:], reversed(self.positive[:split])):
+            yield from (n for n in pair if n is not None)
+        if wish and self.values[0] == 0:
+            yield 0
+
+
+def domain_conditions(op: Declaration, choices: Choices) -> Iterator[Size]:
+    """What the sizes must satisfy for the inputs' domains not to be empty."""
+    for name, tensor in op.tensors.items():
+        if choices.get(name, True):
+            count, domain = math.prod(tensor.sizes), tensor.values  # type: ignore[arg-type]
+            if isinstance(domain, Indices) and not domain.stray:
+                yield domain.below >= count if domain.distinct else (count == 0) | (domain.below > 0)
+            elif isinstance(domain, Offsets) and tensor.sizes:
+                yield (tensor.sizes[-1] > 1) | (domain.end == 0)
+    for tensor in (*op.tensors.values(), *op.outputs.values()):
+        yield from (size >= 0 for size in tensor.sizes if isinstance(size, Node))
+
+
+def _dense_strides(op: Declaration) -> dict[str, Size]:
+    return {
+        f"{name}_stride{axis}": where(tensor.sizes[axis] > 1, math.prod(tensor.sizes[axis + 1 :]), 0)  # type: ignore[arg-type]
+        for name, tensor in op.tensors.items()
+        for axis in tensor.strides
+    }
+
+
+class Sizes:
+    """The dynamic Dims of one plan."""
+
+    def __init__(self, op: Declaration, plan: Plan, sm_count: int) -> None:
+        dims = {name: dim for name, dim in op.dims.items() if not dim.static}
+        self.unset = {name: 1 for name in dims if not is_set(op, name, plan.choices)}
+        known = facts(op, plan.choices) | self.unset | {"SM_COUNT": sm_count}
+        addresses = {f"{name}.address": 0 for name in (*op.tensors, *op.outputs)}
+
+        def settled(size: Size) -> Size:
+            return substitute(substitute(size, _dense_strides(op) | addresses), known)  # type: ignore[arg-type]
+
+        stated = (plan.when, *(condition for condition, _ in op.requires), *domain_conditions(op, plan.choices))
+        parts = (part for condition in stated for part in conjuncts(substitute(condition, known)))
+        # Layouts see to addresses.
+        self.conditions = [settled(part) for part in parts if not _names(part) & addresses.keys()]
+        self.grids = [[settled(size) for size in kernel.grid] for kernel in plan.kernels]
+        blocks = [[settled(size) for size in kernel.block] for kernel in plan.kernels]
+        arrays = [t for name, t in {**op.tensors, **op.outputs}.items() if plan.choices.get(name, True)]
+        self._products = [[settled(size) for size in tensor.sizes] for tensor in arrays]
+        self._products += [[*grid, *block] for grid, block in zip(self.grids, blocks, strict=True)]
+        self._products += [[0 if op.flops is None else settled(op.flops // _WARP)]]
+        shown = [*self.conditions, *itertools.chain(*self._products[:-1]), *(settled(s.count) for s in plan.scratch)]
+        shown += [settled(parameter.size) for kernel in plan.kernels for parameter in kernel.parameters]
+        hints = {size for block in blocks for size in block if isinstance(size, int) and size > 1}
+        self.ranges = {
+            name: Range(dim, edges(dim, shown), self.conditions, hints)
+            for name, dim in dims.items()
+            if name not in self.unset
+        }
+        self.budget = math.inf
+        self.smallest = None
+        if all(r.values for r in self.ranges.values()) and all(c for c in self.conditions if isinstance(c, int)):
+            self.smallest = self.nearest(dict.fromkeys(self.ranges, 1))
+        if self.smallest is not None:
+            self.budget = WORK + 6 * self.work(self.smallest)
+
+    def work(self, sizes: Mapping[str, int]) -> float:
+        try:
+            return sum(math.prod(evaluate(size, sizes) for size in product) for product in self._products)
+        except ZeroDivisionError:
+            return math.inf
+
+    def blocks(self, sizes: Mapping[str, int]) -> int:
+        """Of the largest launch."""
+        return max(math.prod(evaluate(size, sizes) for size in grid) for grid in self.grids)
+
+    def nearest(self, wishes: Mapping[str, int]) -> dict[str, int] | None:
+        """Valid sizes within the budget. The earlier a Dim comes in `wishes`, the closer it gets to its wish."""
+        names = list(wishes)
+        due = [
+            [c for c in self.conditions if name in _names(c) and _names(c) <= {*names[: i + 1]}]
+            for i, name in enumerate(names)
+        ]
+        floor = {name: self.ranges[name].positive[0] for name in names}
+        steps = itertools.count()
+
+        def extend(chosen: dict[str, int]) -> dict[str, int] | None:
+            if len(chosen) == len(names):
+                return chosen
+            name, wish = names[len(chosen)], wishes[names[len(chosen)]]
+            while wish > floor[name] and self.work(floor | chosen | {name: wish}) > self.budget:
+                wish = max(floor[name], wish * 2 // 3)
+            for value in self.ranges[name].near(wish):
+                trial = chosen | {name: value}
+                if next(steps) > _SEARCH_STEPS:
+                    return None
+                if all(holds(condition, trial) for condition in due[len(chosen)]):
+                    fits = self.work(floor | trial) <= 2 * self.budget
+                    if fits and (found := extend(trial)) is not None:
+                        return found
+            return None
+
+        found = extend({})
+        return None if found is None else {name: found[name] for name in self.ranges} | self.unset

@@ -1,0 +1,110 @@
+"""Choose a few specialisations that differ as much as they can, so that many cases share each compile."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from opspec.codegen.architecture import capability, shared_limit
+from opspec.codegen.choices import Choice, allowed_formats, example_size, facts, is_set
+from opspec.codegen.plan import Plan
+from opspec.codegen.specialisation import specialise
+from opspec.spec.declaration import Declaration
+from opspec.spec.expr import Size, substitute
+from opspec.spec.kernels import Variant
+from opspec.testing.sizes import Range, Sizes, conjuncts, edges
+
+Narrowed: TypeAlias = Mapping[str, Sequence[Choice]]
+
+_ATTEMPTS = 300
+_RIVALS = 6  # of which the one with the most untried choices is taken
+
+
+@dataclass(frozen=True, eq=False)
+class Specialisation:
+    plan: Plan
+    sm_count: int
+    sizes: Sizes
+
+
+class Sampler:
+    """Specialisations of one variant. `sm_counts` are the cards to imagine."""
+
+    def __init__(
+        self, op: Declaration, variant: Variant, arch: str, sm_counts: Sequence[int], narrowed: Narrowed, seed: int
+    ) -> None:
+        self.op, self.variant, self.arch, self.sm_counts, self.narrowed = op, variant, arch, sm_counts, narrowed
+        self.rng = random.Random(f"{seed} {op.name} {variant.name}")
+        self.tried: dict[tuple[str, Choice], int] = {}
+        self._hardware = {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
+        self._condition: Size = variant.when
+        for condition, _ in op.requires:
+            self._condition = self._condition & condition
+
+    def take(self) -> Specialisation | None:
+        """None if no call can reach the variant."""
+        rivals: list[dict[str, Choice]] = []
+        for attempt in range(_ATTEMPTS, 0, -1):
+            if (choices := self._choices()) is not None:
+                rivals.append(choices)
+            if len(rivals) >= _RIVALS or attempt == 1:
+                for choices in sorted(rivals, key=lambda rival: sum(self.tried.get(item, 0) for item in rival.items())):
+                    if (found := self._specialise(choices)) is not None:
+                        self.tried |= {item: self.tried.get(item, 0) + 1 for item in choices.items()}
+                        return found
+                rivals.clear()
+        return None
+
+    def _specialise(self, choices: dict[str, Choice]) -> Specialisation | None:
+        plan = specialise(self.op, self.variant, choices, self.arch)
+        if plan is None:
+            return None
+        sm_count = self.rng.choice(self.sm_counts)
+        sizes = Sizes(self.op, plan, sm_count)
+        return None if sizes.smallest is None else Specialisation(plan, sm_count, sizes)
+
+    def _remaining(self, choices: Mapping[str, Choice]) -> Size:
+        return substitute(self._condition, facts(self.op, choices) | self._hardware)
+
+    def _is_open(self, choices: Mapping[str, Choice]) -> bool:
+        remaining = self._remaining(choices)
+        return not isinstance(remaining, int) or bool(remaining)
+
+    def _choices(self) -> dict[str, Choice] | None:
+        """Make one choice after another, each among those that the conditions still allow."""
+        op, chosen = self.op, dict[str, Choice]()
+        static = [name for name, dim in op.dims.items() if dim.static]
+        params = list(op.params_of(self.variant))
+        last = [*static, *params]
+        self.rng.shuffle(last)
+        for name in (*op.switches, *op.dtypes, *last):
+            options = list(self._options(name, chosen))
+            self.rng.shuffle(options)
+            possible = (option for option in options if self._is_open(chosen | {name: option}))
+            if (option := next(possible, None)) is None:
+                return None
+            chosen[name] = option
+        return {name: chosen[name] for name in (*op.switches, *op.dtypes, *static, *params)}
+
+    def _options(self, name: str, chosen: Mapping[str, Choice]) -> Sequence[Choice]:
+        op = self.op
+        if name in op.switches:
+            return self.narrowed.get(name, (False, True))
+        if name in op.params:
+            return self.narrowed.get(name, op.params[name].values)
+        if name in op.dtypes:
+            formats = [format.name for format in allowed_formats(op.dtypes[name], chosen)]
+            return (
+                [f for f in formats if f in self.narrowed.get(name, formats)]
+                if is_set(op, name, chosen)
+                else formats[:1]
+            )
+        if not is_set(op, name, chosen):
+            return [1]
+        if name in self.narrowed:
+            return self.narrowed[name]
+        known = facts(op, chosen) | self._hardware
+        tiles = edges(op.dims[name], (substitute(size, known) for size in self.variant.expressions()))
+        span = Range(op.dims[name], tiles, list(conjuncts(self._remaining(chosen))))
+        few = self.rng.sample(span.positive, min(len(span.positive), 3))
+        return [*span.edges, *span.values[:4], *few, example_size(op, name)]

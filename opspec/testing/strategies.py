@@ -1,0 +1,86 @@
+"""Draw cases. Each decision is a pick from a list whose first entry is the simplest, which is where shrinking leads."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from opspec.operation import Operation
+from opspec.runtime.call import check_call
+from opspec.spec.expr import symbols
+from opspec.testing.cases import Case
+from opspec.testing.layouts import LAYOUTS
+from opspec.testing.sizes import Range, holds
+from opspec.testing.specialisations import Specialisation
+from opspec.testing.values import KINDS
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+T = TypeVar("T")
+
+_DATA = (*KINDS, "unit", "scaled", "special", "special", "mixed", "mixed")
+_LAYOUTS = ("dense", "dense", "offset", "offset", "padded", "sliced", "sliced", *LAYOUTS)
+
+
+class Pick(Protocol):
+    def __call__(self, options: Sequence[T], /) -> T: ...
+
+
+def cases(op: Operation, pool: Sequence[Specialisation]) -> "SearchStrategy[Case]":
+    from hypothesis import strategies as st
+
+    @st.composite
+    def case(draw: Any) -> Case | None:
+        def pick(options: Sequence[T], /) -> T:
+            return options[draw(st.integers(0, len(options) - 1))]
+
+        return draw_case(op, pick(pool), pick)
+
+    return case().filter(lambda drawn: drawn is not None)  # type: ignore[return-value]
+
+
+def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case | None:
+    """None in the rare event that the variant takes no layout of the drawn sizes."""
+    declaration, plan, space = op._declaration, specialisation.plan, specialisation.sizes
+    names = list(space.ranges)
+    wishes = {name: _wish(space.ranges[name], pick) for name in names}
+    if names:
+        order = [names.pop(pick(range(len(names)))) for _ in list(names)]  # the first get the most of the budget
+        wishes = {name: wishes[name] for name in order} | ({order[0]: 0} if pick(range(16)) == 15 else {})
+    sizes = space.nearest(wishes) or space.smallest
+    assert sizes is not None
+    arrays = [name for name in (*declaration.tensors, *declaration.outputs) if plan.choices.get(name, True)]
+    layouts = {name: pick(_LAYOUTS) for name in arrays}
+    plain = pick((True, False, False))
+    case = Case(
+        plan.variant,
+        plan.choices,
+        sizes,
+        data=pick(_DATA),
+        seed=pick(range(1000)),
+        layouts={} if plain else {name: layout for name, layout in layouts.items() if layout != "dense"},
+        sm_count=specialisation.sm_count,
+        waves=pick((1, 1, 1, 1, 2, 3)),
+        shuffle=pick((False, True)),
+    )
+    return fitted(op, specialisation, case)
+
+
+def fitted(op: Operation, specialisation: Specialisation, case: Case) -> Case | None:
+    """The case, with plainer layouts if the variant's condition on addresses and strides calls for them."""
+    when = specialisation.plan.when
+    if all(symbol.name in case.sizes for symbol in symbols(when)):
+        return case
+    offset = dict.fromkeys((*op._declaration.tensors, *op._declaration.outputs), "offset")
+    for layouts in (case.layouts, {}, offset):
+        case = dataclasses.replace(case, layouts=layouts)
+        arguments = case.arguments(op)
+        out = arguments.pop("out")
+        if holds(when, check_call(op._declaration, arguments, out).values | {"SM_COUNT": case.sm_count}):
+            return case
+    return None
+
+
+def _wish(span: Range, pick: Pick) -> int:
+    small, edge, any_size = pick(span.positive[:6]), pick(span.edges), pick(span.positive)
+    return pick((small, small, edge, edge, edge, any_size, any_size))

@@ -1,0 +1,194 @@
+"""Run one case on a backend, and judge what it wrote."""
+
+import dataclasses
+import math
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opspec.codegen.architecture import canonical, capability
+from opspec.codegen.choices import format_of
+from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
+from opspec.operation import Operation
+from opspec.runtime import host_calls, settings
+from opspec.runtime.call import Call, check_call
+from opspec.runtime.gpu import device as gpu
+from opspec.runtime.gpu.staging import Staging
+from opspec.runtime.host_calls import Backend, Simulator
+from opspec.runtime.program import Program
+from opspec.runtime.reference import evaluate_reference, reference_arguments
+from opspec.spec import compare
+from opspec.spec.accuracy import Sensitivity, Within
+from opspec.testing.cases import Case
+
+BACKENDS = ("auto", "sim", "gpu", "both")
+_MAX_STEPS = 1_000_000
+_SECOND_POISON = 0x5B
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where cases run: `backend` is sim, gpu or both."""
+
+    backend: str
+    arch: str
+
+    @classmethod
+    def of(cls, backend: str | None = None, arch: str | None = None) -> "Venue":
+        if backend not in (None, *BACKENDS):
+            raise ArgumentError(f"backend is {backend!r}, expected one of: {', '.join(BACKENDS)}.")
+        try:
+            arch = arch and canonical(arch)
+        except CompileError as error:
+            raise ArgumentError(str(error)) from None
+        if backend in (None, "auto"):
+            default = host_calls.default_backend(announce=False)
+            on_gpu = isinstance(default, Staging) and (settings.backend() == "gpu" or _runs(default.arch, arch))
+            backend = "gpu" if on_gpu else "sim"
+        if backend == "sim":
+            return cls("sim", arch or settings.sim_arch())
+        if absence := gpu.absence():
+            raise DeviceError(f"The backend {backend} needs a GPU, but {absence}.")
+        own = gpu.get(gpu.current_ordinal()).arch
+        if not _runs(own, arch):
+            raise ArgumentError(f"This GPU is {own}, and cannot run kernels for {arch}. The simulator can.")
+        return cls(str(backend), arch or own)
+
+    def __str__(self) -> str:
+        where = {"sim": "the simulator", "gpu": "the GPU", "both": "the simulator and the GPU"}[self.backend]
+        return f"{where} ({self.arch})"
+
+    @property
+    def sm_counts(self) -> tuple[int, ...]:
+        return (8, 1, 2, 3, 5) if self.backend == "sim" else (self.staging.sm_count,)
+
+    @property
+    def staging(self) -> Staging:
+        device = gpu.get(gpu.current_ordinal())
+        return Staging(device, guarded=True, older_arch=None if self.arch == device.arch else self.arch)
+
+
+def _runs(card: str, arch: str | None) -> bool:
+    return not arch or arch == card or (capability(arch) < capability(card) and arch[-1].isdigit())
+
+
+@dataclass(frozen=True)
+class Finding:
+    """kind: mismatch, disagreement (between backends), fault, refusal, compile, device or reference."""
+
+    kind: str
+    message: str
+
+
+@dataclass
+class Outcome:
+    finding: Finding | None = None
+    program: Program | None = None
+    launched: bool = False
+    error: float = 0.0  # the largest share of its bound that an element used
+    identical: bool = True  # whether the backends gave the same bits
+    lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+
+
+_KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile", DeviceError: "device"}
+
+
+def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
+    outcome = Outcome()
+    try:
+        outcome.finding = _Trial(case.specialized(op), case, venue, outcome).run()
+    except (KernelFault, ArgumentError, CompileError, DeviceError) as error:
+        kind = next(kind for cls, kind in _KINDS.items() if isinstance(error, cls))
+        outcome.finding = Finding(kind, f"{type(error).__name__}: {error}")
+    return outcome
+
+
+class _Trial:
+    def __init__(self, op: Operation, case: Case, venue: Venue, outcome: Outcome) -> None:
+        self.op, self.case, self.venue, self.outcome = op, case, venue, outcome
+
+    def call(self) -> Call:
+        arguments = self.case.arguments(self.op)
+        out = arguments.pop("out")
+        return check_call(self.op._declaration, arguments, out)
+
+    def run(self) -> Finding | None:
+        call = self.call()
+        backends = self.backends(call)
+        try:
+            expected, bounds = _expectations(call)
+        except Exception as error:  # it is the user's code
+            frame = traceback.extract_tb(error.__traceback__)
+            own = [f for f in frame if f.filename == call.op.reference.__code__.co_filename] or frame
+            return Finding(
+                "reference",
+                f"The reference raised {type(error).__name__} at {own[-1].filename}:{own[-1].lineno}: {error}\n"
+                "If the op does not take such a call, say so in its declaration, as with Dim(..., min=1).",
+            )
+        results = []
+        for backend in backends:
+            call = self.call() if results else call
+            host_calls.run(call, self.op._runner.selector, backend)
+            results.append({name: np.array(call.views[name][0].numpy()) for name in expected})
+            for name, got in results[-1].items():
+                if mismatch := self.judge(call, name, got, expected[name], bounds[name]):
+                    where = "On the GPU, " if self.venue.backend == "both" and isinstance(backend, Staging) else ""
+                    return Finding("mismatch", where + mismatch.describe(name))
+        return self.agreement(call, *results[:2], bounds) if self.venue.backend == "both" else None
+
+    def backends(self, call: Call) -> list[Backend]:
+        from opspec.runtime import sim
+
+        case, found = self.case, list[Backend]()
+        first = Simulator(self.venue.arch, case.sm_count) if self.venue.backend == "sim" else self.venue.staging
+        self.outcome.program, launches, _ = host_calls.prepare(call, self.op._runner.selector, first)
+        self.outcome.launched = bool(launches)
+        if self.venue.backend != "gpu":
+            blocks = max((math.prod(launch.grid) for launch in launches), default=0)
+            # A kernel may count on one block for each multiprocessor being resident.
+            resident = max(first.sm_count, -(-blocks // case.waves)) if case.waves > 1 else None
+            schedule = sim.Schedule(resident, case.seed if case.shuffle else None, _MAX_STEPS, self.outcome.lines)
+            found.append(Simulator(first.arch, first.sm_count, schedule))
+        if isinstance(first, Staging):  # whatever is left unwritten cannot be right under both poisons
+            found += [first, dataclasses.replace(first, poison=_SECOND_POISON)]
+        return found
+
+    def judge(
+        self, call: Call, name: str, got: np.ndarray, expected: np.ndarray, bound: np.ndarray | None
+    ) -> compare.Mismatch | None:
+        format = call.views[name][0].format
+        if bound is None:
+            return compare.compare_bits(got, format.round(expected))
+        mismatch, share = compare.compare_within(got, expected, bound, format)
+        self.outcome.error = max(self.outcome.error, share)
+        return mismatch
+
+    def agreement(
+        self, call: Call, simulated: compare.Results, real: compare.Results, bounds: Mapping[str, np.ndarray | None]
+    ) -> Finding | None:
+        for name, bound in bounds.items():
+            mismatch = compare.compare_bits(simulated[name], real[name], nans_equal=False)
+            self.outcome.identical &= mismatch is None
+            if mismatch and bound is not None:
+                mismatch, _ = compare.compare_within(simulated[name], real[name], bound, call.views[name][0].format)
+            if mismatch:
+                return Finding("disagreement", f"The simulator differs from the GPU: {mismatch.describe(name)}")
+        return None
+
+
+def _expectations(call: Call) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
+    """The reference's results, and each element's bound, or None for equal bits."""
+    arguments: dict[str, Any] = reference_arguments(call)
+    expected = evaluate_reference(call, arguments)
+    sensitivities = compare.Sensitivities(lambda moved: evaluate_reference(call, moved), arguments)
+    bounds: dict[str, np.ndarray | None] = dict.fromkeys(expected)
+    for name, result in expected.items():
+        accuracy, format = call.op.compare[name], call.views[name][0].format
+        if isinstance(accuracy, Within):
+            bounds[name] = compare.declared_bound(accuracy, result, format, arguments)
+        elif isinstance(accuracy, Sensitivity) and format.kind == "float":
+            bounds[name] = sensitivities.bound(name, result, format, format_of(accuracy.precision, call.match.choices))
+    return expected, bounds

@@ -1,0 +1,135 @@
+"""Fill an argument from its declared domain. Hypothesis picks a seed and a kind of data; NumPy does the rest."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from opspec.spec.domains import Domain, Indices, Offsets, Values
+from opspec.spec.expr import evaluate
+from opspec.spec.formats import Format, u64
+
+# Simplest first. "unit" is Gaussian at the scale nearest to 1; under "mixed" each argument takes a kind of its own.
+KINDS = ("unit", "scaled", "ties", "zeros", "constant_rows", "one_sign", "spiky", "wide", "special", "mixed")
+
+Shape = tuple[int, ...]
+
+
+def fill(
+    domain: Domain | None, format: Format, shape: Shape, kind: str, rng: np.random.Generator, sizes: Mapping[str, int]
+) -> np.ndarray:
+    if kind == "mixed":
+        kind = KINDS[rng.integers(len(KINDS) - 1)]
+    if isinstance(domain, Indices):
+        return format.round(_indices(domain, evaluate(domain.below, sizes), format, shape, kind, rng))
+    if isinstance(domain, Offsets):
+        return format.round(_offsets(evaluate(domain.end, sizes), shape, kind, rng))
+    domain = domain or Values()
+    draw = _floats if format.kind == "float" else _integers
+    array = np.array(draw(domain, format, shape, kind, rng))
+    if domain.shape is not None:
+        array = format.round(domain.shape(array, rng, sizes))
+    return array
+
+
+def _some(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """A mask of a few elements, many, or some whole rows."""
+    share = rng.choice([1.5 / max(math.prod(shape), 1), 0.03, 0.3, 0.9])
+    if len(shape) > 1 and rng.random() < 0.3:
+        return np.broadcast_to(rng.random((*shape[:-1], 1)) < 0.4, shape)
+    return np.asarray(rng.random(shape) < share)
+
+
+def _patterned(x: np.ndarray, zero: float, kind: str, rng: np.random.Generator) -> np.ndarray:
+    if kind == "zeros":
+        return np.where(_some(x.shape, rng) | (rng.random() < 0.15), np.asarray(zero, x.dtype), x)
+    if kind == "constant_rows" and x.ndim:
+        return np.where(rng.random((*x.shape[:-1], 1)) < 0.7, x[..., :1], x)
+    return x
+
+
+def _floats(domain: Values, format: Format, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
+    low = -math.inf if domain.low is None else domain.low
+    high = math.inf if domain.high is None else domain.high
+    least, most = (math.log2(min(max(scale, format.tiny), format.max)) for scale in domain.scales)
+    exponent = min(max(0.0, least), most) if kind == "unit" else rng.choice([least, most, *rng.uniform(least, most, 4)])
+    x = np.asarray(rng.standard_normal(shape))
+    if kind == "ties":
+        x, exponent = np.round(x * 2) / 2, min(math.ceil(exponent), most)
+    elif kind == "one_sign":
+        x = (x / 4 + 2) * rng.choice([-1, 1])
+    elif kind == "spiky":
+        x = np.where(rng.random(shape) < 1 / math.sqrt(1 + x.size), x * 2, x / 64)
+    x = x * 2.0 ** (rng.uniform(least, most, shape) if kind == "wide" else exponent)
+    if high - low <= 2 * domain.scales[1] and (kind != "wide" or not low <= 0 <= high):
+        spot = rng.integers(0, 9, shape) / 8 if kind == "ties" else rng.random(shape)
+        x = low + (high - low) * spot
+    elif low >= 0 or high <= 0:
+        x = low + np.abs(x) if low >= 0 else high - np.abs(x)
+    bottom, top = max(low, format.min), min(high, format.max)
+    x = _patterned(np.asarray(np.clip(x, bottom, top)), min(max(0, low), high), kind, rng)
+    if kind == "special":
+        edges = [0.0, -0.0, *(bound for bound in (low, high) if math.isfinite(bound))]
+        if domain.special:
+            extremes = [math.inf, format.max, format.tiny, format.tiny / format.eps, 3 * format.tiny]
+            edges += [math.nan, math.nan, *extremes, *(-extreme for extreme in extremes)]
+        edges = [edge for edge in edges if not (edge < low or edge > high)]
+        if edges:  # a few kinds at a time, or an infinity would hide the others in every sum
+            x = np.where(_some(shape, rng), rng.choice(rng.choice(edges, rng.integers(1, 4)), shape), x)
+    return _rounded_inwards(x, format, low, high)
+
+
+def _rounded_inwards(x: np.ndarray, format: Format, low: float, high: float) -> np.ndarray:
+    rounded = format.round(x)
+    with np.errstate(invalid="ignore"):
+        wide = rounded.astype(np.float64)
+        step = np.abs(wide) * format.eps + format.tiny
+        return format.round(np.where(wide < low, wide + step, np.where(wide > high, wide - step, wide)))
+
+
+def _integers(domain: Values, format: Format, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
+    bottom = int(format.min if domain.low is None else max(format.min, math.ceil(domain.low)))
+    top = int(format.max if domain.high is None else min(format.max, math.floor(domain.high)))
+    zero = min(max(0, bottom), top)
+    bounded = domain.low is not None and domain.high is not None
+    whole_range = bounded or ((domain.special or format is u64) and kind != "unit")  # a u64 is a counter or a key
+    reach = 2 if kind == "ties" else top - bottom if whole_range else math.ceil(domain.scales[1])
+    wide = np.uint64 if format is u64 else np.int64
+    x = np.asarray(rng.integers(max(bottom, zero - reach), min(top, zero + reach), shape, wide, endpoint=True))
+    if kind == "special":
+        ends = [
+            end for end, stated in ((bottom, domain.low), (top, domain.high)) if domain.special or stated is not None
+        ]
+        x = np.where(_some(shape, rng), rng.choice(np.array([zero, *ends], wide), shape), x)
+    return format.round(_patterned(x, zero, kind, rng))
+
+
+def _indices(
+    domain: Indices, below: int, format: Format, shape: Shape, kind: str, rng: np.random.Generator
+) -> np.ndarray:
+    count, below = math.prod(shape), min(below, int(format.max) + 1)
+    if domain.distinct:
+        x = rng.permutation(max(below, count))[:count].reshape(shape)  # a surplus is stray
+    else:
+        x = np.asarray(rng.integers(0, max(below, 1), shape))
+        if kind == "ties":
+            x = np.where(x % 2, max(below - 1, 0), 0)
+        elif kind == "one_sign":
+            x = np.sort(x, axis=None).reshape(shape)
+        x = _patterned(x, 0, kind, rng)
+    if domain.stray and kind != "unit":
+        strays = (-1, -1, below, below, below + 1, -2, format.min, format.max, 2**32, 1 - 2**32)
+        strays_here = [int(n) for n in strays if format.min <= n <= min(format.max, 2**63 - 1) and not 0 <= n < below]
+        if strays_here:
+            x = np.where(rng.random(shape) < rng.choice([0.1, 0.4]), rng.choice(strays_here, shape), x)
+    return x
+
+
+def _offsets(end: int, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
+    x = np.asarray(rng.integers(0, end, shape or (1,), endpoint=True))
+    if kind in ("ties", "zeros", "special"):  # boundaries at and around multiples of a tile, and empty sequences
+        tile = 2 ** rng.integers(3, 8)
+        x = np.clip(x // tile * tile + rng.integers(-1, 2, x.shape) * (kind != "ties"), 0, end)
+    x = np.sort(x, axis=-1)
+    x[..., :1], x[..., -1:] = 0, end
+    return x.reshape(shape)
