@@ -136,7 +136,7 @@ def _row_variant(name: str, threads: int, prefer: Size) -> Variant:
     outputs={"probabilities": Tensor(f32, BATCH, LONG_T)},
     variants=[
         _row_variant("short", 64, LONG_T <= 512),
-        _row_variant("medium", THREADS, LONG_T <= where(BATCH >= SM_COUNT, 8192, 4096)),
+        _row_variant("medium", THREADS, where(BATCH >= SM_COUNT, 8192, 4096) >= LONG_T),
         Variant(
             "portable",
             [

@@ -17,7 +17,7 @@ MAX_COPIES = Dim("MAX_COPIES", static=True, min=1, edges=(4, 16, 32), fuzz_max=8
 ID = DType("ID", i32, i64)
 SLOT = DType("SLOT", i32, i64)
 BLOCK_DIM = Param("BLOCK_DIM", (64, 128, 256), default=128)
-LANES = Param("LANES", (4, 8, 16), default=8)
+LANES = Param("LANES", (4, 8), default=4)
 
 
 def _padded(table: np.ndarray, rng: np.random.Generator, padding: float) -> np.ndarray:
