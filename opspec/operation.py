@@ -1,14 +1,18 @@
 """The callable that joins a declaration to the runtime."""
 
 import functools
+import importlib
 import inspect
+import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, overload
 
 from opspec.codegen import compiler
 from opspec.codegen.architecture import canonical
 from opspec.codegen.choices import Choice, Choices, describe
 from opspec.errors import ArgumentError
+from opspec.interop import dispatch
 from opspec.runtime import host_calls
 from opspec.runtime.arrays.view import HOST
 from opspec.runtime.call import check_call
@@ -37,23 +41,47 @@ class Operation(Generic[P]):
         self.__signature__ = inspect.Signature([*declaration.signature.parameters.values(), *extra])
         self._declaration = declaration
         self._pins = dict(pins or {})
-        self._runner = Runner(declaration, self._pins)
-        self._entry = self._runner.launchers.entry(self._run)
+        self._runner = Runner(declaration, self._pins, dispatch.run)
+        self._entry = self._runner.call
         self._specialised: dict[tuple[tuple[str, Choice], ...], Operation[P]] = {}
 
     def __repr__(self) -> str:
         return f"<op {self.__name__}{f' with {describe(self._pins)}' if self._pins else ''}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An op pickles as its name, as a function does."""
+        place = (self.__module__, self._declaration.reference.__qualname__)
+        try:
+            found = _import_op(*place, {})._declaration
+        except (ImportError, AttributeError):
+            found = None
+        if found is not self._declaration:
+            raise pickle.PicklingError(f"{self!r} cannot be pickled: it is not found as {'.'.join(place)}.")
+        return _import_op, (*place, self._pins)
+
+    def __deepcopy__(self, memo: object) -> "Operation[P]":
+        return self
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    @overload
+    def __call__(self, *args: Any, out: Any, **kwargs: Any) -> Any: ...
+    @overload
+    def __call__(self, *args: Any, stream: Any, **kwargs: Any) -> Any: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from opspec.interop.torch_ops import call_under_dynamo
+
+            return call_under_dynamo(self._runner.token, args, kwargs)
         try:
             return self._entry(*args, **kwargs)
         except TypeError:
             self._name_arguments(args, kwargs, self.__signature__)
             raise
 
-    def _run(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
-        """A call that no generated launcher took."""
-        return self._runner.run(arguments, out, stream)
+    def functional(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Change no argument: return the outputs, followed by the new value of each that the op would update."""
+        return dispatch.functional(self._runner, self._name_arguments(args, kwargs, self._declaration.signature))
 
     def _name_arguments(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], signature: inspect.Signature
@@ -74,6 +102,7 @@ class Operation(Generic[P]):
         """
         arguments = self._name_arguments(args, kwargs, self.__signature__)
         out, stream = arguments.pop("out"), arguments.pop("stream")
+        dispatch.check_bindable(self._runner, arguments, out)
         return self._runner.bind(arguments, out, stream)
 
     def specialize(self, **pins: Choice) -> "Operation[P]":
@@ -107,6 +136,11 @@ class Operation(Generic[P]):
             values = call.values | {"SM_COUNT": target.sm_count}
             plan = self._runner.selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
         return "\n".join(compiler.source_text(kernel, self._declaration.folder) for kernel in plan.kernels)
+
+
+def _import_op(module: str, name: str, pins: Choices) -> Operation:
+    found: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    return found.specialize(**pins) if pins else found
 
 
 def op(

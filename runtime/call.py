@@ -1,6 +1,6 @@
 """A checked call: its arrays as views, its scalars rounded, and where it is to run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,8 +78,8 @@ class Call:
 
 def check_call(op: Declaration, arguments: Mapping[str, Any], out: Any = None, stream: Any = None) -> Call:
     """Check everything that can be checked without choosing a kernel. `arguments` has every input by name."""
-    outputs = _named_outputs(op, out)
-    groups = {name: _members(op, name, arguments[name]) for name in op.tensors if _is_present(op, name, arguments)}
+    outputs = named_outputs(op, out)
+    groups = {name: members(op, name, arguments[name]) for name in op.tensors if is_present(op, name, arguments)}
     groups |= {name: {"out" if len(outputs) == 1 else f"out[{i}]": outputs[name]} for i, name in enumerate(outputs)}
     arrays = {label: array for group in groups.values() for label, array in group.items()}
     libraries, library, device = _locate(arrays)
@@ -89,11 +89,11 @@ def check_call(op: Declaration, arguments: Mapping[str, Any], out: Any = None, s
         with _about(label):
             labelled[label] = libraries[label].view(array, handle)
     views = {name: [labelled[label] for label in group] for name, group in groups.items()}
-    shaped = {name: _shaped(name, views[name], name not in groups[name]) for name in op.tensors if name in views}
+    shaped = {name: stacked(name, views[name], name not in groups[name]) for name in op.tensors if name in views}
     matched = match(op, {**arguments, **shaped})
     for name in outputs:
-        _check_output(next(iter(groups[name])), views[name][0], matched.outputs[name])
-    call = Call(op, arguments, outputs, matched, views, _scalars(op, arguments, matched), library, device, handle)
+        check_output(next(iter(groups[name])), views[name][0], matched.outputs[name])
+    call = Call(op, arguments, outputs, matched, views, check_scalars(op, arguments, matched), library, device, handle)
     for name in call.written:
         _check_writable(next(iter(groups[name])), labelled)
     return call
@@ -108,11 +108,11 @@ def _about(label: str) -> Iterator[None]:
         raise ArgumentError(f"{label} {error}.") from None
 
 
-def _is_present(op: Declaration, name: str, arguments: Mapping[str, Any]) -> bool:
+def is_present(op: Declaration, name: str, arguments: Mapping[str, Any]) -> bool:
     return arguments[name] is not None or not op.tensors[name].optional
 
 
-def _named_outputs(op: Declaration, out: Any) -> dict[str, Any]:
+def named_outputs(op: Declaration, out: Any) -> dict[str, Any]:
     if out is None:
         return {}
     arrays = out if isinstance(out, tuple | list) else (out,)
@@ -121,7 +121,7 @@ def _named_outputs(op: Declaration, out: Any) -> dict[str, Any]:
     return dict(zip(op.outputs, arrays, strict=True))
 
 
-def _members(op: Declaration, name: str, value: Any) -> dict[str, Any]:
+def members(op: Declaration, name: str, value: Any) -> dict[str, Any]:
     if name != op.list_input or not isinstance(value, list | tuple):
         return {name: value}
     if not 1 <= len(value) <= MAX_LIST_LENGTH:
@@ -151,7 +151,7 @@ def _locate(arrays: Mapping[str, Any]) -> tuple[dict[str, Library], Library, int
     return libraries, libraries[first], devices[first]
 
 
-def _shaped(name: str, views: list[View], is_list: bool) -> Shaped:
+def stacked(name: str, views: Sequence[View | Shaped], is_list: bool) -> Shaped:
     first = views[0]
     for index, view in enumerate(views):
         if (view.shape, view.format) != (first.shape, first.format):
@@ -162,9 +162,13 @@ def _shaped(name: str, views: list[View], is_list: bool) -> Shaped:
     return Shaped((len(views), *first.shape) if is_list else first.shape, first.format)
 
 
-def _scalars(op: Declaration, arguments: Mapping[str, Any], matched: Match) -> dict[str, Any]:
+def check_scalars(
+    op: Declaration, arguments: Mapping[str, Any], matched: Match, skip: Sequence[str] = ()
+) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for name, kind in op.inputs.items():
+        if name in skip:
+            continue
         if isinstance(kind, Seed):
             checked[name] = scalars.seed(name, arguments[name])
         elif isinstance(kind, Scalar) and (arguments[name] is not None or not kind.optional):
@@ -172,7 +176,7 @@ def _scalars(op: Declaration, arguments: Mapping[str, Any], matched: Match) -> d
     return checked
 
 
-def _check_output(label: str, view: View, expected: Shaped) -> None:
+def check_output(label: str, view: View | Shaped, expected: Shaped) -> None:
     if view.format is not expected.format:
         raise ArgumentError(f"{label} has dtype {view.format}, expected {expected.format}.")
     if view.shape != expected.shape:

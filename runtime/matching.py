@@ -104,7 +104,9 @@ class _Solver:
     def solve(self, arguments: Mapping[str, Any], arrays: Mapping[str, Shaped]) -> None:
         for name, kind in self.op.inputs.items():
             if isinstance(kind, Dim):
-                size = scalars.integer(name, arguments[name], i64)
+                size = arguments[name]
+                if type(size).__name__ != "SymInt":  # torch's symbolic integers pass as they are
+                    size = scalars.integer(name, size, i64)
                 self.set(kind, size, name)
                 if size != self.values[kind.name]:
                     raise ArgumentError(f"{name} is {size}, expected {self.values[kind.name]}.{self.origins([kind])}")

@@ -45,10 +45,9 @@ def evaluate_reference(call: Call, arguments: Mapping[str, Any]) -> dict[str, np
     """Return each output unrounded, and each in-place input as the reference left it. `arguments` is not changed."""
     op = call.op
     changed = {name: arguments[name].copy() for name in call.written if name in op.tensors}
-    bound = op.signature.bind_partial()
-    bound.arguments.update({**arguments, **changed})
+    args, kwargs = op.as_passed({**arguments, **changed})
     with np.errstate(all="ignore"):
-        returned = op.reference(*bound.args, **bound.kwargs)
+        returned = op.reference(*args, **kwargs)
     results = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
     if len(results) != len(op.outputs):
         raise SpecError(f"{op.name}: the reference returned {len(results)} values for the outputs {list(op.outputs)}.")

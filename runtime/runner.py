@@ -1,8 +1,11 @@
 """Run an op: by a generated launcher if one fits the call, and otherwise by the general path, which makes one."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from opspec.codegen.choices import Choices
 from opspec.errors import ArgumentError, KernelFault
@@ -16,12 +19,17 @@ from opspec.runtime.program import Selector
 from opspec.spec.declaration import Declaration
 
 _STREAMS_KEPT = 16
+_numbers = itertools.count()
 
 
 def as_result(outputs: Mapping[str, Any]) -> Any:
     """One output is returned bare, several as a tuple, and none as None."""
     arrays = tuple(outputs.values())
     return arrays if len(arrays) > 1 else arrays[0] if arrays else None
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else () if result is None else (result,)
 
 
 @contextmanager
@@ -36,10 +44,18 @@ def naming(op: str) -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, op: Declaration, pins: Choices) -> None:
+    """`call` has the op's signature. What no launcher takes goes to `general(runner, arguments, out, stream)`."""
+
+    # For tracers, which can record a string but not an object.
+    by_token: ClassVar[MutableMapping[str, "Runner"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, op: Declaration, pins: Choices, general: Callable[..., Any]) -> None:
+        self.token = f"{op.name}#{next(_numbers)}"
+        self.by_token[self.token] = self
         self.op = op
         self.selector = Selector(op, pins)
         self.launchers = Launchers(op)
+        self.call = self.launchers.entry(functools.partial(general, self))
 
     def run(
         self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None, backend: Backend | None = None

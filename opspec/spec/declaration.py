@@ -62,6 +62,12 @@ class Declaration:
         """The dtype variables, each after those that it refers to."""
         return {dtype.name: dtype for dtype in self.mentioned_dtypes()}
 
+    def as_passed(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Split every input's value into positional and keyword arguments."""
+        by_keyword = [name for name, p in self.signature.parameters.items() if p.kind == p.KEYWORD_ONLY]
+        positional = tuple(arguments[name] for name in self.inputs if name not in by_keyword)
+        return positional, {name: arguments[name] for name in by_keyword}
+
     def params_of(self, variant: Variant) -> dict[str, Param]:
         return {symbol.name: symbol for symbol in symbols(*variant.expressions()) if isinstance(symbol, Param)}
 

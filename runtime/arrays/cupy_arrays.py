@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from opspec.errors import ArgumentError
+from opspec.runtime.arrays.foreign_arrays import Array
 from opspec.runtime.arrays.library import Library, Phrases, format_of_array
 from opspec.runtime.arrays.view import View
 from opspec.spec.formats import Format, u8
@@ -32,10 +32,9 @@ class CuPy(Library):
     def empty(self, shape: tuple[int, ...], format: Format, device: int) -> Any:
         try:
             return cupy.ndarray(shape, format.numpy)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(
-                f"This CuPy cannot hold a {format} result ({error}); use torch or JAX arrays."
-            ) from None
+        except (TypeError, ValueError):  # CuPy has no 8-bit floats, so it only lends the memory
+            memory = cupy.ndarray(shape, f"u{format.size}")
+            return Array(View.dense(memory.data.ptr, shape, format, device, memory), self.current_stream(device))
 
     def workspace(self, size: int, device: int, stream: int | None) -> View:
         return self.view(self.empty((size,), u8, device), 0)

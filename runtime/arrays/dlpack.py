@@ -87,7 +87,7 @@ def read(array: Any, stream: int) -> View:
     strides = dense_strides(shape, format.size)
     if tensor.strides:
         strides = tuple(tensor.strides[axis] * format.size for axis in range(tensor.ndim))
-    writable = not flags & (_READ_ONLY | _IS_COPY)
+    writable = not flags & (_READ_ONLY | _IS_COPY) and not type(array).__module__.startswith("jax")
     return View(tensor.data + tensor.byte_offset, shape, strides, format, device, writable, (array, capsule))
 
 

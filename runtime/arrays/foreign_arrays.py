@@ -58,6 +58,8 @@ class Foreign(Library):
     name = "DLPack"
 
     def view(self, array: Any, stream: int) -> View:
+        if isinstance(array, View):
+            return array
         return dlpack.read(array, stream) if hasattr(array, "__dlpack__") else self._read_interface(array, stream)
 
     def _read_interface(self, array: Any, stream: int) -> View:
@@ -74,6 +76,8 @@ class Foreign(Library):
         return View(address or 0, shape, strides, format, device, not read_only, array)
 
     def device(self, array: Any) -> int:
+        if isinstance(array, View):
+            return array.device
         if hasattr(array, "__dlpack__"):
             return dlpack.device_of(array)
         return gpu.holder_of(array.__cuda_array_interface__["data"][0])

@@ -1,6 +1,6 @@
 """What the runtime needs from an array library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,8 @@ class Phrases:
     allocate: str  # from {shape}, {strides} in elements and {dtype}
     after_write: str  # a statement, on a tuple of arrays
     names: dict[str, Any]  # what those expressions mention
+    # Given some arrays, returns a quick test that others have their types, dtypes, devices, shapes and strides.
+    remember: Callable[..., Callable[..., bool]] | None = None
 
 
 class Library:

@@ -1,6 +1,7 @@
 """torch tensors. This module is imported only once the caller has imported torch."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -83,7 +84,29 @@ class Torch(Library):
                 "empty": torch.empty,
                 "place": torch.device("cuda", device),
             },
+            remember=_remember if _guards_work() else None,
         )
+
+
+def _remember(*tensors: Any) -> Callable[..., bool]:
+    """torch's compiler checks its inputs with this, in one call that costs about as much as one attribute."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if any(tensor.requires_grad and tensor.is_floating_point() for tensor in tensors):
+        return lambda *others: not torch.is_grad_enabled() and guards.check(*others)
+    return guards.check
+
+
+@functools.cache
+def _guards_work() -> bool:
+    """They are private to torch, so they are used only if they tell apart all that a launcher would."""
+    try:
+        with torch.inference_mode(False):
+            x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+            unlike = (x[:1], x.T, x.half(), x.to("meta"), x._neg_view(), x.clone().requires_grad_(), None)
+            is_like = _remember(x)
+            return is_like(x.clone()) and not any(is_like(other) for other in unlike)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 TORCH = Torch()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opspec.runtime import packing
+from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.view import View
 from opspec.runtime.call import Call
 from opspec.runtime.gpu import device as gpu
@@ -98,7 +99,9 @@ class Job:
             }
             self._workspace = library.workspace(size, call.device, None if lasting else call.stream) if size else None
         self._free = self._workspace.address if self._workspace else 0
-        fresh = {name: [library.view(array, call.stream)] for name, array in self.outputs.items() if not call.out}
+        fresh = {
+            name: [library_of(array).view(array, call.stream)] for name, array in self.outputs.items() if not call.out
+        }
         return call.views | fresh
 
     def _take(self, size: int) -> int:

@@ -23,6 +23,7 @@ from opspec.spec.formats import Format, find_format
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
 
 MISS = object()
+_MISSES_BEFORE_FORGETTING = 32
 _STRUCT_CODES = {"f64": "d", "f32": "f", "i32": "i", "i64": "q", "u32": "I", "u64": "Q"}
 
 
@@ -78,7 +79,7 @@ class Variables:
 def write_checks(script: Script, job: Job, phrases: Phrases) -> Variables | None:
     """Return None if calls like this one are better left to the general path."""
     call = job.call
-    owners = [view.owner for views in call.views.values() for view in views]
+    owners = [view.owner for views in call.views.values() for view in views] + list(job.outputs.values())
     name = call.op.list_input
     if name is not None and len(call.views[name]) > LIST_CAPACITY:
         return None
@@ -100,7 +101,11 @@ class _Checks:
         self.extents: dict[str, str] = {}  # the bytes from each array's first element to the end of its last
 
     def write(self) -> None:
-        self.read_outputs()
+        arrays = {name: f"a{index}" for index, name in enumerate(self.op.inputs) if name in self.call.views}
+        arrays |= self.read_outputs()
+        self.describe({name: array for name, array in arrays.items() if not self.call.is_list(name)})
+        for name in self.call.out:
+            self.array(name, arrays[name], self.op.outputs[name])
         for index, (name, kind) in enumerate(self.op.inputs.items()):
             argument = f"a{index}"
             if name in self.op.switches and not isinstance(kind, Flag) and not self.call.match.choices[name]:
@@ -119,15 +124,42 @@ class _Checks:
                 self.script.miss_if(f"not {text}")
         self.check_geometries()
 
-    def read_outputs(self) -> None:
+    def read_outputs(self) -> dict[str, str]:
         if not self.call.out:
             self.script.miss_if("out is not None")
             self.variables.symbols |= {f"{name}.address": "0" for name in self.op.outputs}
+            return {}
+        arrays = {name: f"o{index}" for index, name in enumerate(self.op.outputs)}
+        self.script.add(f"[{', '.join(arrays.values())}] = out if type(out) is tuple or type(out) is list else (out,)")
+        return arrays
+
+    def describe(self, arrays: dict[str, str]) -> None:
+        """Check each array's type, dtype and device, and read its shape and strides.
+
+        Asking a tensor anything is slow. Where the library has a quick test that arrays are like earlier ones, the
+        answers for those are kept, and replaced once a run of calls has failed the test.
+        """
+        script, start, answers = self.script, len(self.script.lines), []
+        for name, array in arrays.items():
+            tensor, rank = {**self.op.tensors, **self.op.outputs}[name], len(self.call.views[name][0].shape)
+            sizes, strides = ([f"{array}{letter}{axis}" for axis in range(rank)] for letter in "ns")
+            script.miss_if(*self.unfit(array, name, not tensor.strided))
+            script.add(f"[{', '.join(sizes)}] = {array}.shape")
+            answers += sizes
+            if tensor.strided or tensor.strides:
+                script.add(f"[{', '.join(strides)}] = {self.phrases.strides.format(array)}")
+                answers += strides
+        if self.phrases.remember is None or not arrays:
             return
-        names = [f"o{index}" for index in range(len(self.op.outputs))]
-        self.script.add(f"{', '.join(names)}, = out if type(out) is tuple or type(out) is list else (out,)")
-        for (name, tensor), array in zip(self.op.outputs.items(), names, strict=True):
-            self.array(name, array, tensor)
+        asking, script.lines = script.lines[start:], script.lines[:start]
+        passed, answered = ", ".join(arrays.values()), f"[{', '.join(answers)}]"
+        memory = script.constant(
+            [(lambda *_: False, ()), _MISSES_BEFORE_FORGETTING]
+        )  # the test and answers; the misses
+        script.add(f"is_like, answers = {memory}[0]", f"if is_like({passed}):")
+        script.add(f"    {answered} = answers", f"    {memory}[1] = 0", "else:", *(f"    {line}" for line in asking))
+        script.add(f"    {memory}[1] += 1", f"    if {memory}[1] > {_MISSES_BEFORE_FORGETTING}:")
+        script.add(f"        {memory}[:] = ({script.constant(self.phrases.remember)}({passed}), {answered}), 0")
 
     def absent(self, name: str, argument: str) -> None:
         self.script.miss_if(f"{argument} is not None")
@@ -218,8 +250,6 @@ class _Checks:
             packed = f"{script.constant(packing.pack_list)}(0, 0, {addresses})"
             variables.fields[name] = (f"{packing.LIST_BYTES}s", packed)
         else:
-            script.miss_if(*self.unfit(array, name, not tensor.strided))
-            script.add(f"{unpack}{array}.shape")
             variables.addresses[name] = bits = script.let(self.phrases.address.format(array))
             if isinstance(tensor, TensorList):
                 item_bytes = script.let(" * ".join([*sizes[1:], str(view.format.size)]))
@@ -236,7 +266,6 @@ class _Checks:
         """Check a strided array, name its strides in elements, and return its address with their bits added."""
         script, sizes, itemsize = self.script, self.variables.shapes[name], self.call.views[name][0].format.size
         raw = [f"{array}s{axis}" for axis in range(len(sizes))]
-        script.add(f"[{', '.join(raw)}] = {self.phrases.strides.format(array)}")
         script.miss_if(*(f"not {size}" for size in sizes))
         if self.phrases.strides_in_bytes:
             script.miss_if(*(f"{stride} < 0 or {stride} % {itemsize}" for stride in raw))

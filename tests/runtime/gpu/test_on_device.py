@@ -54,7 +54,7 @@ def test_cupy_arrays_give_cupy_arrays_on_any_stream(cupy):
     assert (axpy(x[::-1], x) == 999).all()
 
 
-def test_cupy_holds_fp8_and_bf16(cupy):
+def test_fp8_codes_pass_between_cupy_calls(cupy):
     x = cupy.full((1, 128, 128), 3.5, "f4")
     for _ in range(2):
         restored = block_dequant(*fused_stack_quant(x))

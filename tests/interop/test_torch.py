@@ -1,0 +1,113 @@
+import pytest
+
+import opspec
+from examples.axpy.axpy import axpy
+from opspec.ops import block_dequant, dispatch_probability, fused_stack_quant
+from tests.samples.ops import histogram, update
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.compiler.reset()
+    return request.param
+
+
+def compiled(function, device, **options):
+    """Inductor needs a C++ compiler on the CPU, and adds nothing to what is tested there."""
+    return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
+
+
+def test_a_cold_op_compiles_into_one_graph_for_every_size(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSPEC_CACHE_DIR", str(tmp_path))
+    cold = opspec.Operation(axpy._declaration)
+    function = compiled(lambda x: cold(x + 1, x, a=2.0) * 2, device, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size in (5, 300, 77):
+            x = torch.arange(size, dtype=torch.float32, device=device)
+            assert torch.equal(function(x), 6 * x + 4)
+
+
+def test_lists_dtypes_sizes_and_out_are_traced(device):
+    def function(a, b, labels, out):
+        q, scale = fused_stack_quant([a, b], pow2=True)
+        block_dequant(q, scale, dtype=opspec.f32, out=out)
+        return histogram(labels, labels.shape[0] - 1, 2)[0]
+
+    a, out = torch.full((128, 8), 1.5, device=device), torch.zeros(256, 8, device=device)
+    counts = compiled(function, device, dynamic=True)(a, -a, torch.tensor([1, 1, 0], device=device).int(), out)
+    assert torch.equal(out, torch.cat([a, -a])) and counts.tolist() == [2, 4]
+
+
+def test_updates_in_place_are_kept_and_ordered(device):
+    def twice(state, x):
+        update(state, x)
+        return update(state, x, limits=(0.0, 1.0)) + state
+
+    state = torch.zeros(2, 3, device=device)
+    assert (compiled(twice, device)(state, torch.full_like(state, 2)) == 5).all() and (state == 3).all()
+
+
+def test_two_unseeded_calls_are_not_merged_and_a_large_seed_survives(device):
+    ids = torch.zeros(200, dtype=torch.int32, device=device)
+    table = torch.ones(1, 4, device=device), torch.arange(4, device=device)[None]
+    draw = compiled(lambda ids: [dispatch_probability(ids, *table, seed=s) for s in (None, None, 2**64 - 1)], device)
+    first, second, seeded = draw(ids)
+    assert not torch.equal(first, second) and torch.equal(seeded, dispatch_probability(ids, *table, seed=2**64 - 1))
+
+
+@pytest.mark.gpu
+def test_cuda_graph_mode_follows_new_input():
+    function = torch.compile(lambda x: axpy(x + 1, x) * 2, fullgraph=True, mode="reduce-overhead")
+    for value in range(4):
+        assert (function(torch.full((99,), float(value), device="cuda")) == 4 * value + 2).all()
+
+
+@pytest.mark.parametrize("op", [axpy, update, fused_stack_quant])
+def test_opcheck_passes(op, device):
+    from opspec.interop import torch_ops
+
+    x = torch.randn(2, 4, device=device)
+    passed = {axpy: (x[0], x[1]), update: (x.clone(), x), fused_stack_quant: ([x, x + 1],)}[op]
+    arguments = op._name_arguments(passed, {}, op._declaration.signature)
+    report = torch.library.opcheck(torch_ops.custom_op(op._runner), torch_ops.flatten(op._runner, arguments))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_a_backward_pass_is_refused_but_the_forward_pass_works(device, compiling):
+    def function(x):
+        return axpy(x, x) + x
+
+    x = torch.ones(4, device=device)
+    axpy(x, x), axpy(x, x)  # a launcher for these shapes must not take the call
+    result = (compiled(function, device) if compiling else function)(x.requires_grad_())
+    assert result.tolist() == [3] * 4
+    with pytest.raises(opspec.Error, match="axpy is forward-only"):
+        result.sum().backward()
+
+
+def test_updated_state_carries_the_refusal_too(device):
+    state, x = torch.zeros(2, 2, device=device), torch.ones(2, 2, device=device, requires_grad=True)
+    update(state, x)
+    with pytest.raises(opspec.Error, match="update is forward-only"):
+        (state + x).sum().backward()
+    with pytest.raises(opspec.ArgumentError, match="leaf tensor"):
+        update(x, state.detach())
+    with pytest.raises(opspec.ArgumentError, match="hidden from autograd"):
+        axpy.bind(x[0], x[1])
+
+
+def test_autograd_notices_a_saved_tensor_that_an_op_overwrote(device):
+    weight, x = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
+    for _ in range(2):
+        product = (weight * x).sum()
+        axpy(torch.ones_like(x), torch.ones_like(x), out=x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+
+
+def test_meta_tensors_give_shapes():
+    q, scale = fused_stack_quant(torch.empty(2, 576, 7168, device="meta"))
+    assert (q.shape, q.dtype, scale.shape) == ((1152, 7168), torch.float8_e4m3fn, (10, 56))
