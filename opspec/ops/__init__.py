@@ -3,6 +3,7 @@
 from opspec.ops.dispatch import dispatch_probability
 from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.linkage import average_linkage
+from opspec.ops.mamba import selective_scan, selective_step, ssd_step
 from opspec.ops.merge import saliency_merge
 from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.ops.similarity import attention_entropy, cosine_similarity
@@ -18,4 +19,7 @@ __all__ = [
     "gumbel_logits",
     "gumbel_softmax",
     "saliency_merge",
+    "selective_scan",
+    "selective_step",
+    "ssd_step",
 ]

@@ -1,0 +1,67 @@
+{% include "lib/reduce.cuh" %}
+{% include "lib/vector.cuh" %}
+{% include "mamba/step_size.cuh" %}
+// One token of the recurrence on ROWS rows of a state, by LANES neighbouring lanes that each take WIDTH columns at a time.
+
+// What a token does to one row: h = decay * h + drive * B.
+struct RowUpdate { float decay, drive; };
+
+// B and C are slices of a projection, so they may lie anywhere.
+__forceinline__ Vector<T, WIDTH> load_columns(const T* source) {
+  using Columns = Vector<T, WIDTH>;
+  constexpr int ALIGNMENT = Columns::BYTES < 16 ? Columns::BYTES : 16;
+  return reinterpret_cast<uintptr_t>(source) % ALIGNMENT == 0 ? Columns::load(source) : Columns::load_first(source, WIDTH);
+}
+
+// Updates the first `rows` rows, and gives every lane each row's C . h. `update(row)` is called once the state's loads
+// are under way, so that its own loads wait alongside them. The whole warp must call this.
+template <class Stored, class Update>
+__forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const T* B, const T* C, Update update,
+                             float (&readout)[ROWS]) {
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) readout[row] = 0.0f;
+#pragma unroll 1
+  for (int n = threadIdx.x % LANES * WIDTH; n < STATE_DIM && rows > 0; n += LANES * WIDTH) {
+    Vector<Stored, WIDTH> h[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) h[row] = Vector<Stored, WIDTH>::load(state + min(row, rows - 1) * row_stride + n);
+    RowUpdate updates[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) updates[row] = update(min(row, rows - 1));
+    const Vector<T, WIDTH> b = load_columns(B + n), c = load_columns(C + n);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      float next[WIDTH];
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) {
+        next[i] = fmaf(updates[row].decay, h[row][i], updates[row].drive * b[i]);
+        readout[row] = fmaf(next[i], c[i], readout[row]);
+      }
+      if (row < rows) Vector<Stored, WIDTH>::round(next).store(state + row * row_stride + n);
+    }
+    if constexpr (STATE_DIM <= LANES * WIDTH) break;
+  }
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) readout[row] = warp_sum<LANES>(readout[row]);
+}
+
+// Calls `write(row, readout)` once for each of the first `rows` rows, spread over the lanes.
+template <class Write> __forceinline__ void for_each_row(const float (&readout)[ROWS], int rows, Write write) {
+#pragma unroll
+  for (int first = 0; first < ROWS; first += LANES) {
+    const int row = first + threadIdx.x % LANES;
+    float mine = readout[first];
+#pragma unroll
+    for (int i = first + 1; i < ROWS && i < first + LANES; ++i) mine = row == i ? readout[i] : mine;
+    if (row < rows) write(row, mine);
+  }
+}
+
+// Which piece of which item this thread's lanes take, when each item is `pieces` pieces of ROWS rows.
+struct Place {
+  uint32_t item, piece;
+  __forceinline__ Place(uint32_t pieces) {
+    const uint32_t team = blockIdx.x * (BLOCK_DIM / LANES) + threadIdx.x / LANES;
+    item = team / pieces, piece = team % pieces;
+  }
+};
