@@ -121,6 +121,8 @@ def _map_parameters(
     arrays = {**op.tensors, **op.outputs, **variant.scratch}
     for name, map in kernel.maps.items():
         tensor = arrays[map.array]
+        if tensor.optional and not choices[map.array]:
+            continue
         format = format_of(tensor.dtype, choices)
         shape = tensor.sizes if map.shape is None else map.shape
         layout = MapLayout(

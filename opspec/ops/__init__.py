@@ -7,6 +7,7 @@ from opspec.ops.mamba import selective_scan, selective_step, ssd_step
 from opspec.ops.merge import saliency_merge
 from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.ops.similarity import attention_entropy, cosine_similarity
+from opspec.ops.ssd import ssd_scan
 
 __all__ = [
     "attention_entropy",
@@ -21,5 +22,6 @@ __all__ = [
     "saliency_merge",
     "selective_scan",
     "selective_step",
+    "ssd_scan",
     "ssd_step",
 ]

@@ -1,0 +1,73 @@
+{% include "lib/vector.cuh" %}
+{% include "mamba/step_size.cuh" %}
+{% include "ssd/work.cuh" %}
+// The chunked form of the recurrence. Within a chunk, let level[i] be the sum of step * A over tokens 0 to i. Then
+//
+//   mix[i][j] = (C[i] . B[j]) exp(level[i] - level[j]) step[j] for j <= i, and 0 otherwise
+//   y^T       = (state C^T) * carry + x^T mix^T + D x^T,   with carry[i]  = exp(level[i])
+//   state     = state * carry[last] + (x^T * weight) B,    with weight[j] = exp(level[last] - level[j]) step[j]
+//
+// With y transposed, the state is only ever an accumulator or a left operand, so it never leaves the registers.
+
+// A warp holds 16 rows of an accumulator. These give the place of a thread's element `i`.
+__forceinline__ int fragment_row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+__forceinline__ int fragment_column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
+
+// One token's fall in level, in powers of two. The floor already gives a decay of 0, and keeps levels small enough
+// for their differences to be accurate.
+__forceinline__ float level_change(float step, float rate) {
+  const float change = step * rate * LOG2_E;
+  return change < -160.0f ? -160.0f : change;
+}
+
+// Inclusive sums over each WIDTH lanes. In f64, so that rounded levels never rise and lift a decay above 1.
+template <int WIDTH> __forceinline__ double running_sum(double value) {
+#pragma unroll
+  for (int distance = 1; distance < WIDTH; distance *= 2) {
+    const double earlier = __shfl_up_sync(~0u, value, distance, WIDTH);
+    if (threadIdx.x % WIDTH >= distance) value += earlier;
+  }
+  return value;
+}
+
+// Calls visit(i, offset) for the thread's elements of a head's [HEAD_DIM][STATE_DIM] state, in runs of RUN.
+template <int COUNT, int RUN, class Visit> __forceinline__ void for_state(int channel, Visit visit) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = channel + fragment_row(2 * half);
+    if (HEAD_DIM % 64 && row >= HEAD_DIM) continue;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += RUN) {
+      if (i / 2 % 2 == half && (i / 4 * 8 + 8 <= STATE_DIM || fragment_column(i) < STATE_DIM))
+        visit(i, row * STATE_DIM + fragment_column(i));
+    }
+  }
+}
+
+// The state at the start of `part`: the initial state, if there is one, carried through the earlier parts' summaries.
+// `index` counts heads over all sequences.
+template <int RUN, bool INITIAL, int COUNT>
+__forceinline__ void enter_state(float (&state)[COUNT], int channel, int64_t index, const float* initial,
+                                 const float* part_states, const float* part_decays, int part, int parts) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) state[i] = 0.0f;
+#pragma unroll 1
+  for (int earlier = INITIAL ? -1 : 0; earlier < part; ++earlier) {
+    const int64_t summary = index * (parts - 1) + earlier;
+    const float* source = earlier < 0 ? initial + index * HEAD_DIM * STATE_DIM : part_states + summary * HEAD_DIM * STATE_DIM;
+    const float decay = earlier < 0 ? 0.0f : part_decays[summary];
+    for_state<COUNT, RUN>(channel, [&](int i, int offset) {
+      const auto values = Vector<float, RUN>::load(source + offset);
+#pragma unroll
+      for (int k = 0; k < RUN; ++k) state[i + k] = fmaf(state[i + k], decay, values[k]);
+    });
+  }
+}
+
+template <int RUN, int COUNT>
+__forceinline__ void store_state(const float (&state)[COUNT], int channel, int64_t index, float* states) {
+  float* target = states + index * HEAD_DIM * STATE_DIM;
+  for_state<COUNT, RUN>(channel, [&](int i, int offset) {
+    Vector<float, RUN>::round(reinterpret_cast<const float(&)[RUN]>(state[i])).store(target + offset);
+  });
+}
