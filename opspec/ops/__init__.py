@@ -1,5 +1,6 @@
 """The op library."""
 
+from opspec.ops.attention import attention_logits, compare_attention, softmax, value_aggregation
 from opspec.ops.dispatch import dispatch_probability
 from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.linkage import average_linkage
@@ -11,8 +12,10 @@ from opspec.ops.ssd import ssd_scan
 
 __all__ = [
     "attention_entropy",
+    "attention_logits",
     "average_linkage",
     "block_dequant",
+    "compare_attention",
     "cosine_similarity",
     "dispatch_probability",
     "fused_stack_quant",
@@ -22,6 +25,8 @@ __all__ = [
     "saliency_merge",
     "selective_scan",
     "selective_step",
+    "softmax",
     "ssd_scan",
     "ssd_step",
+    "value_aggregation",
 ]

@@ -66,7 +66,7 @@ def _value_kernels(template: str, tokens: Dim, width: Dim, teams: Size, rows: Si
             grid=(BATCH * teams * spans, ceil_div(width, 256)),
             block=THREADS,
             min_blocks=VB,
-            define={"STRIPES": stripes, "FLIGHT_": FLIGHT},
+            define={"STRIPES": stripes, "IN_FLIGHT": FLIGHT},
         ),
         Kernel(
             "attention/gather.cu.j2",

@@ -1,0 +1,61 @@
+"""For functions that are composed of ops and have to look at a result on the host."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import numpy as np
+
+from opspec.errors import ArgumentError
+from opspec.runtime.arrays.detect import library_of
+from opspec.runtime.arrays.foreign_arrays import Array
+from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.gpu import device as gpu
+from opspec.runtime.gpu.staging import download
+
+
+def obstacle_to_waiting(*arrays: Any) -> str | None:
+    """Say what keeps the host from waiting for work on these arrays now, if anything does."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch is not None and torch.compiler.is_compiling():
+        return "traced by torch.compile"
+    if jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return "traced by JAX"
+    try:
+        library = library_of(arrays[0])
+        device = library.device(arrays[0])
+    except ArgumentError:
+        return None  # the op that gets this argument says what is wrong with it
+    if device != HOST and gpu.get(device).is_capturing(library.current_stream(device)):
+        return "captured in a CUDA graph"
+    return None
+
+
+def _view(array: Any) -> tuple[View, int]:
+    library = library_of(array)
+    device = library.device(array)
+    stream = 0 if device == HOST else library.current_stream(device)
+    return library.view(array, stream), stream
+
+
+def fetch(array: Any) -> np.ndarray:
+    """Wait for an array of any library, and return its elements on the host."""
+    view, stream = _view(array)
+    return view.numpy() if view.device == HOST else download(gpu.get(view.device), view, stream)
+
+
+def shape_of(name: str, array: Any) -> tuple[int, ...]:
+    try:
+        library_of(array)
+        return tuple(array.shape) if hasattr(array, "shape") else _view(array)[0].shape
+    except ArgumentError as error:
+        raise ArgumentError(f"{name} {error}.") from None
+
+
+def as_single_rows(array: Any) -> Any:
+    """View `[..., D]` as `[..., 1, D]`, even for a library whose arrays cannot be indexed."""
+    if hasattr(array, "__getitem__"):
+        return array[..., None, :]
+    view, stream = _view(array)
+    shape, strides = (*view.shape[:-1], 1, view.shape[-1]), (*view.strides[:-1], 0, view.strides[-1])
+    return Array(dataclasses.replace(view, shape=shape, strides=strides), stream)
