@@ -1,4 +1,4 @@
-"""How alike the tokens of a sequence are: two reductions of `X Xᵀ`, which `templates/lib/gram.cuh` computes in tiles."""
+"""How alike the tokens of a sequence are: two reductions of `X Xᵀ`, which lib/gram.cuh computes in tiles."""
 
 from dataclasses import dataclass
 from typing import Any
