@@ -6,6 +6,7 @@ from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.linkage import average_linkage
 from opspec.ops.mamba import selective_scan, selective_step, ssd_step
 from opspec.ops.merge import saliency_merge
+from opspec.ops.merge_pipeline import quickmerge
 from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.ops.similarity import attention_entropy, cosine_similarity
 from opspec.ops.ssd import ssd_scan
@@ -22,6 +23,7 @@ __all__ = [
     "fused_stack_transpose_quant",
     "gumbel_logits",
     "gumbel_softmax",
+    "quickmerge",
     "saliency_merge",
     "selective_scan",
     "selective_step",
