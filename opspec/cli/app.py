@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli import cache, fuzzing, listing, show
+from opspec.cli import cache, check, fuzzing, listing, show
 from opspec.errors import ArgumentError, Error
 from opspec.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("list")(listing.run)
 app.command("show")(show.run)
+app.command("check")(check.run)
 app.command("fuzz")(fuzzing.run)
 app.add_typer(cache.app, name="cache")
 

@@ -7,7 +7,7 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
-from opspec.cli.workers import Arch, BackendName, Jobs, over_ops
+from opspec.cli.workers import Arch, BackendName, Jobs, Settings, over_ops
 from opspec.testing.fuzzer import EXAMPLES, Options, search
 from opspec.testing.report import Report
 from opspec.testing.targets import find
@@ -24,10 +24,7 @@ def run(
     backend: BackendName = None,
     arch: Arch = None,
     jobs: Jobs = 1,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=V1,V2", help="Narrow a dtype, flag, static size, Param or variant."),
-    ] = None,
+    settings: Settings = None,
     coverage: Annotated[bool, typer.Option("--coverage", help="List the lines and variants not reached.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -37,7 +34,10 @@ def run(
     seed = random.randrange(10**6) if seed is None else seed
     examples = EXAMPLES if examples is None and seconds is None else examples
     narrowed = narrow([op._declaration for op in ops], settings)
-    options = [Options(venue, examples, seed, seconds, allowed, coverage) for allowed in narrowed]
+    options = [
+        Options(venue, examples, seed, seconds, allowed, coverage) if all(allowed.values()) else None
+        for allowed in narrowed
+    ]
     if not as_json:
         print(f"Fuzzing on {venue} with --seed {seed}", flush=True)
     reports = []

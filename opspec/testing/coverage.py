@@ -1,30 +1,67 @@
 """Which template lines ran on the simulator."""
 
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from opspec.codegen.plan import Plan
+from opspec.codegen.sources import Sources
 from opspec.runtime.host_calls import simulated_module
 from opspec.runtime.program import Program
 from opspec.spec.declaration import Declaration
 from opspec.testing.trial import Outcome
 
+Line: TypeAlias = tuple[str, int]
+
+_DIRECTIVE = re.compile(r'#line (\d+) "/(.*)"')
+_COMMENT = re.compile(r"\{#.*?#\}|\{%.*?%\}|/\*.*?\*/|//[^\n]*", re.DOTALL)
+
+
+def code_lines(text: str) -> list[str]:
+    """A template's lines, with comments and Jinja's statements blanked out."""
+    return _COMMENT.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), text).split("\n")
+
+
+def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
+    """The template lines that Jinja puts into the plan's CUDA."""
+    from opspec.codegen.render import render
+
+    found = set()
+    for kernel in plan.kernels:
+        file, number = "", 0
+        for text in render(kernel, Sources.of(kernel.template, op.folder)).located.split("\n"):
+            if directive := _DIRECTIVE.fullmatch(text):
+                file, number = directive[2], int(directive[1])
+            else:
+                found.add((file, number))
+                number += 1
+    return {line for line in found if line[0]}
+
 
 class Coverage:
     def __init__(self, op: Declaration) -> None:
         self._op = op
-        self._programs: set[Program] = set()
-        self._ran: set[tuple[str, int]] = set()
+        self.ran: dict[Program, set[Line]] = {}
 
     def add(self, outcome: Outcome) -> None:
         if outcome.program is not None and outcome.launched:
-            self._programs.add(outcome.program)
-            self._ran |= outcome.lines
+            self.ran.setdefault(outcome.program, set()).update(outcome.lines)
 
     def unreached(self) -> dict[str, list[int]]:
-        compiled = {
-            line
-            for program in self._programs
-            for kernel in range(len(program.plan.kernels))
-            for line in simulated_module(program, kernel).lines
-        }
+        """Lines with instructions that never ran, and statements of the op's own that Jinja always left out."""
+        compiled, rendered, statements = set[Line](), set[Line](), set[Line]()
+        for program in self.ran:
+            compiled.update(*(simulated_module(program, index).lines for index in range(len(program.plan.kernels))))
+            own = rendered_lines(self._op, program.plan)
+            statements.update(self._statements(program.plan, {file for file, _ in own - rendered}))
+            rendered |= own
         found: dict[str, list[int]] = {}
-        for file, number in sorted(compiled - self._ran):
+        for file, number in sorted((compiled | (statements - rendered)).difference(*self.ran.values())):
             found.setdefault(file, []).append(number)
         return found
+
+    def _statements(self, plan: Plan, files: Iterable[str]) -> Iterator[Line]:
+        for file in files:
+            texts = (Sources.of(kernel.template, self._op.folder).text(file) for kernel in plan.kernels)
+            lines = [] if file.startswith("lib/") else code_lines(next(filter(None, texts), ""))
+            yield from ((file, number) for number, line in enumerate(lines, 1) if line.rstrip().endswith(";"))

@@ -155,13 +155,15 @@ class _Search:
         rng = random.Random(f"{self.options.seed} {self.op.__name__} {self.report.cases}")
         try:
             case = find(cases(self.op, pool), self.fails, settings=chosen, random=rng) if pool else None
-        except (errors.NoSuchExample, errors.Unsatisfiable):
+        except errors.NoSuchExample:
             return
         if case is not None and (finding := self.seen[repr(case)]):
             self.failing = case, finding
             raise _Stop
 
-    def fails(self, case: Case) -> bool:
+    def fails(self, case: Case | None) -> bool:
+        if case is None:
+            return False
         key = repr(case)
         if key not in self.seen:
             if time.monotonic() > self.deadline and self.report.cases:

@@ -35,6 +35,6 @@ def lay_out(
     memory[...] = 0xFF
     whole = memory.view(format.numpy)[start:].reshape(room)
     inner = [slice(size) for size in array.shape[:-1]] + [slice(0, size * step, step) for size in array.shape[-1:]]
-    view = whole[(*inner, ...)]  # type: ignore[arg-type]
+    view = whole[(*inner, ...)]
     view[...] = array
     return view

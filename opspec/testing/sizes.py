@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from opspec.codegen.choices import Choices, facts, is_set
-from opspec.codegen.plan import Plan
+from opspec.codegen.plan import LIST_CAPACITY, Plan
 from opspec.spec.declaration import Declaration
 from opspec.spec.domains import Indices, Offsets
-from opspec.spec.expr import Node, Size, evaluate, substitute, symbols, walk, where
+from opspec.spec.expr import Node, Size, evaluate, show, substitute, symbols, walk, where
 from opspec.spec.symbols import Dim
 
 WORK = 1 << 18  # the elements, threads and (in 32s) operations of one case
@@ -69,6 +69,7 @@ class Range:
         if not any(self.values):  # the variant starts beyond what the Dim advises: take its smallest sizes
             beyond = allowed(2 * max(usual, *tiles, 0))
             self.values = [n for n in beyond if n <= 1.25 * next(filter(None, beyond), 0) + 8]
+        self.rare: list[int] = []
         self.positive = [n for n in self.values if n] or self.values
         around = {k * tile + step for tile in {*tiles, *hints, _WARP} for k in (1, 2, 3) for step in (-1, 0, 1)}
         top = self.values[-1] if self.values else 0
@@ -76,8 +77,8 @@ class Range:
 
     def near(self, wish: int) -> Iterator[int]:
         """All values, nearest first; 0 comes last unless it is wished for."""
-        if wish == 0 and self.values[0] == 0:
-            yield 0
+        if wish in self.rare or wish == self.values[0]:
+            yield wish
         split = bisect.bisect_left(self.positive, wish)
         for pair in itertools.zip_longest(self.positive[split:], reversed(self.positive[:split])):
             yield from (n for n in pair if n is not None)
@@ -89,7 +90,7 @@ def domain_conditions(op: Declaration, choices: Choices) -> Iterator[Size]:
     """What the sizes must satisfy for the inputs' domains not to be empty."""
     for name, tensor in op.tensors.items():
         if choices.get(name, True):
-            count, domain = math.prod(tensor.sizes), tensor.values  # type: ignore[arg-type]
+            count, domain = math.prod(tensor.sizes), tensor.values
             if isinstance(domain, Indices) and not domain.stray:
                 yield domain.below >= count if domain.distinct else (count == 0) | (domain.below > 0)
             elif isinstance(domain, Offsets) and tensor.sizes:
@@ -100,7 +101,7 @@ def domain_conditions(op: Declaration, choices: Choices) -> Iterator[Size]:
 
 def _dense_strides(op: Declaration) -> dict[str, Size]:
     return {
-        f"{name}_stride{axis}": where(tensor.sizes[axis] > 1, math.prod(tensor.sizes[axis + 1 :]), 0)  # type: ignore[arg-type]
+        f"{name}_stride{axis}": where(tensor.sizes[axis] > 1, math.prod(tensor.sizes[axis + 1 :]), 0)
         for name, tensor in op.tensors.items()
         for axis in tensor.strides
     }
@@ -122,11 +123,11 @@ class Sizes:
         parts = (part for condition in stated for part in conjuncts(substitute(condition, known)))
         # Layouts see to addresses.
         self.conditions = [settled(part) for part in parts if not _names(part) & addresses.keys()]
-        self.grids = [[settled(size) for size in kernel.grid] for kernel in plan.kernels]
+        grids = [[settled(size) for size in kernel.grid] for kernel in plan.kernels]
         blocks = [[settled(size) for size in kernel.block] for kernel in plan.kernels]
         arrays = [t for name, t in {**op.tensors, **op.outputs}.items() if plan.choices.get(name, True)]
         self._products = [[settled(size) for size in tensor.sizes] for tensor in arrays]
-        self._products += [[*grid, *block] for grid, block in zip(self.grids, blocks, strict=True)]
+        self._products += [[*grid, *block] for grid, block in zip(grids, blocks, strict=True)]
         self._products += [[0 if op.flops is None else settled(op.flops // _WARP)]]
         shown = [*self.conditions, *itertools.chain(*self._products[:-1]), *(settled(s.count) for s in plan.scratch)]
         shown += [settled(parameter.size) for kernel in plan.kernels for parameter in kernel.parameters]
@@ -136,6 +137,9 @@ class Sizes:
             for name, dim in dims.items()
             if name not in self.unset
         }
+        if op.list_input is not None:  # a list that takes two launches
+            count = show(op.tensors[op.list_input].sizes[0])
+            self.ranges[count].rare = [n for n in (LIST_CAPACITY + 2,) if not op.dims[count].objection(n)]
         self.budget = math.inf
         self.smallest = None
         if all(r.values for r in self.ranges.values()) and all(c for c in self.conditions if isinstance(c, int)):
@@ -149,18 +153,17 @@ class Sizes:
         except ZeroDivisionError:
             return math.inf
 
-    def blocks(self, sizes: Mapping[str, int]) -> int:
-        """Of the largest launch."""
-        return max(math.prod(evaluate(size, sizes) for size in grid) for grid in self.grids)
+    def nearest(self, wishes: Mapping[str, int], least: int = 1) -> dict[str, int] | None:
+        """Valid sizes within the budget. The earlier a Dim comes in `wishes`, the closer it gets to its wish.
 
-    def nearest(self, wishes: Mapping[str, int]) -> dict[str, int] | None:
-        """Valid sizes within the budget. The earlier a Dim comes in `wishes`, the closer it gets to its wish."""
+        Room is kept for each later Dim to be `least`.
+        """
         names = list(wishes)
         due = [
             [c for c in self.conditions if name in _names(c) and _names(c) <= {*names[: i + 1]}]
             for i, name in enumerate(names)
         ]
-        floor = {name: self.ranges[name].positive[0] for name in names}
+        floor = {name: next(self.ranges[name].near(max(1, min(least, wishes[name])))) for name in names}
         steps = itertools.count()
 
         def extend(chosen: dict[str, int]) -> dict[str, int] | None:

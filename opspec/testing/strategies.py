@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from opspec.operation import Operation
 from opspec.runtime.call import check_call
@@ -18,25 +18,35 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_DATA = (*KINDS, "unit", "scaled", "special", "special", "mixed", "mixed")
-_LAYOUTS = ("dense", "dense", "offset", "offset", "padded", "sliced", "sliced", *LAYOUTS)
+_DATA = sorted((*KINDS, "unit", "scaled", "special", "special", "mixed", "mixed"), key=KINDS.index)
+_LAYOUTS = sorted((*LAYOUTS, "dense", "dense", "offset", "offset", "padded", "sliced", "sliced"), key=LAYOUTS.index)
 
 
 class Pick(Protocol):
     def __call__(self, options: Sequence[T], /) -> T: ...
 
 
-def cases(op: Operation, pool: Sequence[Specialisation]) -> "SearchStrategy[Case]":
-    from hypothesis import strategies as st
+def cases(op: Operation, pool: Sequence[Specialisation]) -> "SearchStrategy[Case | None]":
+    """Hypothesis draws all of a case's picks as one string of bytes.
 
-    @st.composite
-    def case(draw: Any) -> Case | None:
+    Given separate integers, it would spend most of a short run on near copies of earlier cases, and would mix in
+    constants from whatever source files are imported, so that a seed would not fix the cases.
+    """
+    from hypothesis import strategies
+
+    declaration = op._declaration
+    length = 16 + 9 * len(declaration.dims) + len(declaration.tensors) + len(declaration.outputs)
+
+    def decode(data: bytes) -> Case | None:
+        stream = iter(data)
+
         def pick(options: Sequence[T], /) -> T:
-            return options[draw(st.integers(0, len(options) - 1))]
+            place = next(stream) << 8 | (next(stream) if len(options) > 64 else 128)
+            return options[place * len(options) >> 16]
 
         return draw_case(op, pick(pool), pick)
 
-    return case().filter(lambda drawn: drawn is not None)  # type: ignore[return-value]
+    return strategies.binary(min_size=length, max_size=length).map(decode)
 
 
 def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case | None:
@@ -57,7 +67,7 @@ def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case
         plan.choices,
         sizes,
         data=pick(_DATA),
-        seed=pick(range(1000)),
+        seed=pick(range(1024)),
         layouts={} if plain else {name: layout for name, layout in layouts.items() if layout != "dense"},
         sm_count=specialisation.sm_count,
         waves=pick((1, 1, 1, 1, 2, 3)),
@@ -83,4 +93,4 @@ def fitted(op: Operation, specialisation: Specialisation, case: Case) -> Case | 
 
 def _wish(span: Range, pick: Pick) -> int:
     small, edge, any_size = pick(span.positive[:6]), pick(span.edges), pick(span.positive)
-    return pick((small, small, edge, edge, edge, any_size, any_size))
+    return pick((*[small] * 5, *[any_size] * 5, *[edge] * 8, *span.rare))

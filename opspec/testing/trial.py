@@ -128,7 +128,7 @@ class _Trial:
                 f"The reference raised {type(error).__name__} at {own[-1].filename}:{own[-1].lineno}: {error}\n"
                 "If the op does not take such a call, say so in its declaration, as with Dim(..., min=1).",
             )
-        results = []
+        results: list[compare.Results] = []
         for backend in backends:
             call = self.call() if results else call
             host_calls.run(call, self.op._runner.selector, backend)
@@ -137,7 +137,7 @@ class _Trial:
                 if mismatch := self.judge(call, name, got, expected[name], bounds[name]):
                     where = "On the GPU, " if self.venue.backend == "both" and isinstance(backend, Staging) else ""
                     return Finding("mismatch", where + mismatch.describe(name))
-        return self.agreement(call, *results[:2], bounds) if self.venue.backend == "both" else None
+        return self.agreement(call, results[0], results[1], bounds) if self.venue.backend == "both" else None
 
     def backends(self, call: Call) -> list[Backend]:
         from opspec.runtime import sim
