@@ -54,7 +54,7 @@ def draw(picture: Image.Image, entropy: np.ndarray, labels: np.ndarray) -> Figur
         panel.imshow(picture if panel is panels[0] else picture.convert("L").convert("RGB"), extent=extent)
         panel.set(title=title, xticks=[], yticks=[])
     figure.colorbar(panels[1].imshow(saliency, extent=extent, cmap="inferno", alpha=0.65, vmin=0, vmax=1), shrink=0.8)
-    panels[2].imshow(colormaps["tab20"](labels * 7 % 20), extent=extent, alpha=0.55)
+    panels[2].imshow(colormaps["hsv"](labels * 0.618 % 1), extent=extent, alpha=0.4)
     borders = [[(c + 1, r), (c + 1, r + 1)] for r, c in np.argwhere(np.diff(labels, axis=1))]
     borders += [[(c, r + 1), (c + 1, r + 1)] for r, c in np.argwhere(np.diff(labels, axis=0))]
     panels[2].add_collection(LineCollection(borders, colors="white", linewidths=1.2))
