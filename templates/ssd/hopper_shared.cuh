@@ -43,6 +43,21 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
 
+// Two tokens' weights are kept as a packed pair of T and a packed pair of what that rounding left out. Then two packed
+// instructions weigh two inputs, with in effect one rounding.
+__forceinline__ float2 split_weights(float first, float second) {
+  const uint32_t high = pack2<T>(first, second);
+  const float2 rounded = unpack2<T>(high);
+  return make_float2(__uint_as_float(high), __uint_as_float(pack2<T>(first - rounded.x, second - rounded.y)));
+}
+
+__forceinline__ uint32_t weigh(uint32_t inputs, float high, float low) {
+  uint32_t product;
+  asm("mul.rn.{{ T }}x2 %0, %1, %2;" : "=r"(product) : "r"(inputs), "r"(__float_as_uint(low)));
+  asm("fma.rn.{{ T }}x2 %0, %1, %2, %0;" : "+r"(product) : "r"(inputs), "r"(__float_as_uint(high)));
+  return product;
+}
+
 // One warp fills a table, two tokens to a lane. `biased` is dt + dt_bias, and the chunk has `tokens` tokens.
 template <bool SOFTPLUS>
 __forceinline__ void fill_table(Table& table, float2 biased, int tokens, float rate, Tuple<float, 2> limit) {
@@ -56,7 +71,8 @@ __forceinline__ void fill_table(Table& table, float2 biased, int tokens, float r
   table.level.set_pair(token, level0, level1);
   table.step.set_pair(token, step0, step1);
   table.carry.set_pair(token, decay_exp2(level0), decay_exp2(level1));
-  table.weight.set_pair(token, fast_exp2(last - level0) * step0, fast_exp2(last - level1) * step1);
+  const float2 weights = split_weights(fast_exp2(last - level0) * step0, fast_exp2(last - level1) * step1);
+  table.weight.set_pair(token, weights.x, weights.y);
 }
 
 // Warp w turns its 16 rows of C B^T into rows of `mix`. Blocks above the diagonal stay zero throughout.
