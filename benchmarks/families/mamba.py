@@ -25,11 +25,18 @@ def _rates(count: int) -> torch.Tensor:
     return -1 - 15 * torch.rand(count, device="cuda")
 
 
-def _require_close(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    error = float((actual.double() - expected).norm() / expected.norm())
-    if not error <= TOLERANCE[actual.dtype]:
-        raise AssertionError(f"the relative error against f64 is {error:.3g}, above {TOLERANCE[actual.dtype]}")
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+def _require_small(error: float, dtype: torch.dtype) -> float:
+    if not error <= TOLERANCE[dtype]:
+        raise AssertionError(f"the relative error against f64 is {error:.3g}, above {TOLERANCE[dtype]}")
     return error
+
+
+def _require_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    _require_small(_error(actual, expected), actual.dtype)
 
 
 def _mamba_step() -> Any:
@@ -39,7 +46,7 @@ def _mamba_step() -> Any:
         return None
 
 
-def _channel_arguments(tokens: tuple[int, ...], channels: int, n: int, dtype: torch.dtype) -> list[torch.Tensor]:
+def channel_arguments(tokens: tuple[int, ...], channels: int, n: int, dtype: torch.dtype) -> list[torch.Tensor]:
     """Steps and rates as Mamba initialises them: a state remembers from a few tokens to a few hundred."""
     u, dt = _random(*tokens, channels, dtype=dtype), _random(*tokens, channels, dtype=dtype).sub_(4.5)
     B, C = _random(2, *tokens, n, dtype=dtype)
@@ -60,8 +67,8 @@ def _state_after(tokens: int, u: Any, dt: Any, A: Any, B: Any, state: torch.Tens
     return torch.exp(total * A)[..., None] * state + weights.mT @ B[:, :tokens]
 
 
-def check_scan(scan: Callable[..., Any], arguments: list[torch.Tensor]) -> float:
-    """Hold some channels against f64: the final state, and y in windows at the start, in the middle and at the end."""
+def scan_error(scan: Callable[..., Any], arguments: list[torch.Tensor]) -> float:
+    """The worst error of some channels: in the final state, and in y at the start, in the middle and at the end."""
     u, dt, A, B, C, D, state = arguments
     length, channels = u.shape[1:]
     final = state.clone()
@@ -71,11 +78,11 @@ def check_scan(scan: Callable[..., Any], arguments: list[torch.Tensor]) -> float
     some = torch.linspace(0, channels - 1, 24, device="cuda").long()
     u, dt, A, D = (array[..., some].double() for array in (u, dt, A, D))
     B, C, state = B.double(), C.double(), state[:, some].double()
-    errors = [_require_close(final[:, some], _state_after(length, u, dt, A, B, state))]
+    errors = [_error(final[:, some], _state_after(length, u, dt, A, B, state))]
     for first in {0, length // 2, max(0, length - WINDOW)}:
         h, window = _state_after(first, u, dt, A, B, state), range(first, min(first + WINDOW, length))
         expected = [_torch_channel_step(u[:, t], dt[:, t], A, B[:, t], C[:, t], D, h) for t in window]
-        errors.append(_require_close(y[:, first : window.stop, some], torch.stack(expected, 1)))
+        errors.append(_error(y[:, first : window.stop, some], torch.stack(expected, 1)))
     return max(errors)
 
 
@@ -106,11 +113,11 @@ def _torch_scan(chunks: Callable[..., Any], u: Any, dt: Any, A: Any, B: Any, C: 
 
 
 def scan_contest(batch: int, length: int, channels: int, n: int, dtype: torch.dtype = torch.float32) -> Contest:
-    arguments = _channel_arguments((batch, length), channels, n, dtype)
+    arguments = channel_arguments((batch, length), channels, n, dtype)
     facts: dict[str, float] = {}
     return Contest(
         ours=partial(selective_scan, *arguments),
-        check=lambda: facts.update(error=check_scan(selective_scan, arguments)),
+        check=lambda: facts.update(error=_require_small(scan_error(selective_scan, arguments), dtype)),
         peers={"torch.compile": partial(_torch_scan, torch.compile(_torch_chunks, dynamic=False), *arguments)},
         bytes_moved=sum(array.nbytes for array in (*arguments, arguments[0], arguments[-1])),
         flops=6 * batch * length * channels * n,  # three operations for each state value, each priced as a multiply-add
@@ -120,7 +127,7 @@ def scan_contest(batch: int, length: int, channels: int, n: int, dtype: torch.dt
 
 
 def channel_step_contest(batch: int, channels: int, n: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
-    arguments = u, dt, A, B, C, D, state = _channel_arguments((batch,), channels, n, dtype)
+    arguments = u, dt, A, B, C, D, state = channel_arguments((batch,), channels, n, dtype)
 
     def check() -> None:
         exact = [array.double() for array in arguments]

@@ -22,6 +22,7 @@ RATES = Values(high=0.0, scales=(0.01, 16.0))
 
 BLOCK_DIM = Param("BLOCK_DIM", (64, 128, 256), default=128)
 ROWS = Param("ROWS", (1, 2, 4, 8), default=4)
+_TOO_MANY_ROWS = "One step takes at most 2**31 channels over the whole batch: split the batch"
 
 
 def _channel_inputs(*tokens: Dim) -> dict[str, Argument]:
@@ -52,7 +53,8 @@ def _scan_variants() -> list[Variant]:
     slices = ceil_div(STATE_DIM, 8)
     stage_bytes = 512 * slices + 16 * tile_channels * T.size + 256  # these two are for one chunk of 8 tokens
     exchange_bytes = 72 * tile_channels + 256
-    room = SHARED_LIMIT // (2 * stage_bytes + exchange_bytes)
+    # A large state takes nearly all of a thread's registers, which only a block of 256 threads can have.
+    room = minimum(SHARED_LIMIT // (2 * stage_bytes + exchange_bytes), where(slices > 16, 2, 8))
     tile_chunks = minimum(most_chunks, where(room >= 8, 8, where(room >= 4, 4, where(room >= 2, 2, 1))))
     stages = minimum(most_stages, (SHARED_LIMIT // tile_chunks - exchange_bytes) // stage_bytes)
     shared = tile_chunks * (stages * stage_bytes + exchange_bytes)
@@ -141,13 +143,14 @@ def _step_variants(template: str, teams: Size, columns: Dim, size: Size, **defin
     inputs=_channel_inputs(BATCH),
     outputs={"y": Tensor(T, BATCH, CHANNELS)},
     variants=_step_variants("mamba/selective_step.cu.j2", BATCH * ceil_div(CHANNELS, ROWS), STATE_DIM, 4),
+    requires=[(BATCH * CHANNELS <= 2**31, _TOO_MANY_ROWS)],
     flops=6 * BATCH * CHANNELS * STATE_DIM,
     example={"BATCH": 128, "CHANNELS": 5120, "STATE_DIM": 64},
 )
 def selective_step(
     u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: Any, *, fp8_input: bool = False
 ) -> np.ndarray:
-    """`selective_scan` for one token: the same arguments without the LENGTH axis."""
+    """`selective_scan` for one token: the same arguments without the sequence's axis."""
     h = state.astype(np.float64)
     y: np.ndarray = _advance_channels(h, u, dt, A, B, C, D, fp8_input)
     state[...] = h
@@ -189,8 +192,9 @@ STATE = DType("STATE", f32, bf16, f16)
         HEADS_PER_GROUP=HEADS // GROUPS,
     ),
     requires=[
-        (HEADS % GROUPS == 0, "the heads must divide evenly among the groups of B and C"),
-        (given("slots") | (SLOTS == BATCH), "without slots, state needs one row for each row of x"),
+        (HEADS % GROUPS == 0, "Each group serves the same number of heads"),
+        (given("slots") | (SLOTS == BATCH), "Without slots, state needs one row for each row of x"),
+        (BATCH * HEADS * HEAD_DIM <= 2**31, _TOO_MANY_ROWS),
     ],
     flops=6 * BATCH * HEADS * HEAD_DIM * HEAD_STATE_DIM,
     bytes_moved=2 * BATCH * HEADS * HEAD_DIM * (HEAD_STATE_DIM * STATE.size + T.size),
