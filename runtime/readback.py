@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,16 @@ from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import download
 
 
+def _is_jax_tracer(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
 def obstacle_to_waiting(*arrays: Any) -> str | None:
     """Say what keeps the host from waiting for work on these arrays now, if anything does."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_compiling():
         return "traced by torch.compile"
-    if jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays):
+    if any(map(_is_jax_tracer, arrays)):
         return "traced by JAX"
     try:
         library = library_of(arrays[0])
@@ -40,8 +45,18 @@ def _view(array: Any) -> tuple[View, int]:
 
 def fetch(array: Any) -> np.ndarray:
     """Wait for an array of any library, and return its elements on the host."""
+    if _is_jax_tracer(array):  # JAX also traces calls whose inputs are all constants
+        raise ArgumentError("it waits for the device, so it cannot be traced by JAX.")
     view, stream = _view(array)
     return view.numpy() if view.device == HOST else download(gpu.get(view.device), view, stream)
+
+
+def allowing_f64() -> AbstractContextManager[object]:
+    """Let ops return f64, which JAX otherwise holds only if its user has asked for that."""
+    jax = sys.modules.get("jax")
+    if jax is None:
+        return nullcontext()
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 def shape_of(name: str, array: Any) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from opspec.ops.attention_stages import (
     weighted_values,
 )
 from opspec.runtime import scalars
-from opspec.runtime.readback import as_single_rows, fetch, obstacle_to_waiting, shape_of
+from opspec.runtime.readback import allowing_f64, as_single_rows, fetch, obstacle_to_waiting, shape_of
 
 
 def attention_logits(query: Any, keys: Any, *, check_finite: bool = True) -> Any:
@@ -95,7 +95,9 @@ def _compare(top_k: Any, **inputs: Any) -> AttentionReport:
     grouped = _is_grouped(shape_of("query", query), shape_of("raw_keys", inputs["raw_keys"]))
     if isinstance(top_k, Integral):
         top_k = min(max(int(top_k), 1), 2**31)
-    figures = fetch(attention_figures(**inputs | {"query": query if grouped else as_single_rows(query)}, top_k=top_k))
+    arrays = inputs | {"query": query if grouped else as_single_rows(query)}
+    with allowing_f64():
+        figures = fetch(attention_figures(**arrays, top_k=top_k))
     if not (figures.size and np.isfinite(figures).all()):
         _require_finite(inputs)
         _explain(figures)
