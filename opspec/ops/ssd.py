@@ -30,6 +30,7 @@ SEQUENCES = where(PACKED, BOUNDS - 1, BATCH)
 SLICES = ceil_div(HEAD_DIM, 64)  # the chunked kernels take a head's channels 64 at a time
 ALL_SLICES = SEQUENCES * HEADS * SLICES
 MEAN_LENGTH = where(PACKED, LENGTH // maximum(SEQUENCES, 1), LENGTH)
+WIDTH = ceil_div(STATE_DIM, 64) * 64
 GATED = where(given("z"), 1, 0)
 ALIGNED = (
     (HEAD_DIM % 8 == 0)
@@ -61,7 +62,8 @@ def _chunked(
 
 
 def _mma_kernel(output: bool, parts: Size) -> Kernel:
-    width, channels = ceil_div(STATE_DIM, 16) * 16, where(HEAD_DIM <= 16, 16, where(HEAD_DIM <= 32, 32, 64))
+    width = where(STATE_DIM > 128, WIDTH, ceil_div(STATE_DIM, 16) * 16)
+    channels = where(HEAD_DIM <= 16, 16, where(HEAD_DIM <= 32, 32, 64))
     stage = 16 * T.size * (2 * (width + 8) + (1 + GATED) * (channels + 8))
     stages = minimum(maximum(48_000 // stage, 2), 4)
     return Kernel(
@@ -82,7 +84,6 @@ def _mma_variants() -> list[Variant]:
     ]
 
 
-_WIDTH = ceil_div(STATE_DIM, 64) * 64
 _HOPPER_SHARED = 227 * 1024
 
 
@@ -92,7 +93,7 @@ def _teams(team: int) -> Size:
 
 def _hopper_kernel(team: int) -> Callable[[bool, Size], Kernel]:
     def kernel(output: bool, parts: Size) -> Kernel:
-        stage = 128 * (2 * _WIDTH + team * 64 * (1 + GATED) if output else _WIDTH + team * 64)
+        stage = 128 * (2 * WIDTH + team * 64 * (1 + GATED) if output else WIDTH + team * 64)
         slot = team * (9216 if output else 1024)
         slots = where((team == 1) & (4 * stage + 3 * slot < _HOPPER_SHARED), 3, 2)
         stages = minimum((_HOPPER_SHARED - 1024 - slots * slot) // stage, 5)
@@ -104,7 +105,7 @@ def _hopper_kernel(team: int) -> Callable[[bool, Size], Kernel]:
             block=128 * (team + 1),
             shared=shared,
             min_blocks=1,
-            define={"OUTPUT": output, "TEAM": team, "WIDTH": _WIDTH}
+            define={"OUTPUT": output, "TEAM": team, "WIDTH": WIDTH}
             | {"STAGES": stages, "SLOTS": slots, "SHARED_BYTES": shared},
             maps={f"{name.lower()}_map": TensorMap(name, box=(1, 64, 1, 64), swizzle=128) for name in arrays},
         )

@@ -1,0 +1,217 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from opspec import ArgumentError
+from opspec.ops import ssd_scan, ssd_step
+
+HOPPER = ["hopper", "hopper2", "hopper3", "hopper_split", "hopper_split3"]
+VARIANTS = [*HOPPER, "mma", "mma_split", "portable"]
+# Relative to the whole result. A few roundings of tensor cores' operands, and one of the result, mostly cancel.
+TOLERANCE = {np.float32: 1e-6, np.float16: 6e-4, bfloat16: 5e-3}
+
+
+def arguments(lengths, dtype=bfloat16, heads=2, p=16, groups=1, n=16, seed=0):
+    """Packed sequences with every option. x, B and C are slices of one projection."""
+    rng, length = np.random.default_rng(seed), sum(lengths)
+
+    def normal(*shape, dtype=np.float32):
+        return rng.standard_normal(shape).astype(dtype)
+
+    projection = normal(1, length, heads * p + 2 * groups * n, dtype=dtype)
+    x, B, C = np.split(projection, [heads * p, heads * p + groups * n], axis=2)
+    return {
+        "x": x.reshape(1, length, heads, p),
+        "dt": normal(1, length, heads),
+        "A": -np.exp(normal(heads)),
+        "B": B.reshape(1, length, groups, n),
+        "C": C.reshape(1, length, groups, n),
+        "D": normal(heads, p),
+        "z": normal(1, length, heads, p, dtype=dtype),
+        "dt_bias": normal(heads) - 4,
+        "dt_softplus": True,
+        "initial_state": normal(len(lengths), heads, p, n),
+        "cu_seqlens": np.array([0, *itertools.accumulate(lengths)], np.int32),
+    }
+
+
+def tokens(a, index):
+    return a | {name: a[name][:, index] for name in ("x", "dt", "B", "C", "z")}
+
+
+def assert_close(results, expected, dtype, tolerance=None):
+    for result, exact in zip(results, expected, strict=True):
+        result, exact = result.astype(np.float64), exact.astype(np.float64)
+        assert result.shape == exact.shape
+        assert np.linalg.norm(result - exact) <= (tolerance or TOLERANCE[dtype]) * np.linalg.norm(exact)
+
+
+def run(a, variant):
+    return ssd_scan.specialize(variant=variant)(**a)
+
+
+@pytest.fixture(autouse=True)
+def _on_simulated_hopper(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("OPSPEC_BACKEND", "sim")
+        monkeypatch.setenv("OPSPEC_SIM_ARCH", "sm_90a")
+
+
+@pytest.mark.parametrize("scan", [ssd_scan, ssd_scan.reference], ids=["kernel", "reference"])
+def test_three_tokens_give_what_the_recurrence_gives_by_hand(scan):
+    x, dt, B, C = np.float32([[2, 4, 8], [1, 5, -1], [1, 3, 1], [1, 2, 4]]).reshape(4, 1, 3, 1, 1)
+    # The steps are clamped to 1, 2 and 0, so the decays are 1/2, 1/4 and 1, and the states 2, 24.5 and 24.5.
+    y, state = scan(x, dt[..., 0], np.float32([-math.log(2)]), B, C, np.float32([10]), dt_limit=(0, 2))
+    np.testing.assert_allclose(y.ravel(), [2 + 20, 49 + 40, 98 + 80], rtol=1e-6)
+    np.testing.assert_allclose(state.ravel(), [24.5], rtol=1e-6)
+
+
+def test_the_reference_is_masked_attention_with_each_heads_own_group():
+    a = arguments([9], np.float32, heads=4, groups=2) | {"initial_state": None, "cu_seqlens": None}
+    step = np.log1p(np.exp(a["dt"][0].astype(np.float64) + a["dt_bias"])).T
+    level = np.cumsum(step * a["A"][:, None], axis=1)
+    scores = np.einsum("ign,jgn->gij", a["C"][0], a["B"][0])[[0, 0, 1, 1]]
+    attention = np.tril(scores * np.exp(level[:, :, None] - level[:, None]) * step[:, None])
+    y = (np.einsum("hij,jhp->ihp", attention, a["x"][0]) + a["D"] * a["x"]) * a["z"] / (1 + np.exp(-a["z"]))
+    assert_close(ssd_scan.reference(**a)[:1], [y], np.float32)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_packed_sequences_from_their_own_states_match_a_plain_loop(variant):
+    a = arguments([1, 0, 3, 6] if variant == "portable" else [1, 255, 0, 257] if variant == "hopper" else [1, 0, 131])
+    assert_close(run(a, variant), ssd_scan.reference(**a), bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "sizes"),
+    [
+        ("hopper", np.float16, {"heads": 1, "p": 72, "n": 256}),
+        ("hopper3", bfloat16, {"heads": 8, "groups": 2, "p": 8, "n": 128}),
+        ("mma", np.float32, {"heads": 2, "groups": 2, "p": 5, "n": 131}),
+        ("portable", np.float32, {"heads": 1, "p": 3, "n": 600}),
+    ],
+)
+def test_other_sizes_and_dtypes_match_a_plain_loop(variant, dtype, sizes):
+    a = arguments([9 if variant == "portable" else 70], dtype, **sizes) | {"cu_seqlens": None}
+    assert_close(run(a, variant), ssd_scan.reference(**a), dtype)
+
+
+@pytest.mark.parametrize("variant", ["hopper", "hopper_split", "mma", "portable"])
+def test_a_nan_stays_in_its_own_sequence(variant):
+    a = arguments([5, 3, 4])
+    clean = run(a, variant)
+    for name in ("x", "dt", "B", "C", "z"):
+        a[name][:, 5:8] = np.nan
+    y, states = run(a, variant)
+    assert np.isnan(y[:, 5:8].astype(np.float32)).all()
+    np.testing.assert_array_equal(np.delete(y, [5, 6, 7], axis=1), np.delete(clean[0], [5, 6, 7], axis=1))
+    np.testing.assert_array_equal(states[::2], clean[1][::2])
+
+
+@pytest.mark.parametrize("variant", ["hopper", "mma_split", "portable"])
+@pytest.mark.parametrize("offsets", [[-9, 4, 2**31 - 1], [2, 5, 7], [50, -(2**31), 0], [9, 9, 3]])
+def test_malformed_offsets_stay_in_bounds(variant, offsets):
+    """The simulator faults on any access out of bounds."""
+    a = arguments([4, 5]) | {"cu_seqlens": np.int32(offsets)}
+    assert_close(run(a, variant)[1:], ssd_scan.reference(**a)[1:], bfloat16)
+
+
+def test_padding_around_packed_sequences_gives_zeros():
+    a = arguments([4, 5]) | {"cu_seqlens": np.int32([2, 5, 7])}
+    for variant in ("hopper", "mma", "portable"):
+        y, _ = run(a, variant)
+        assert (np.abs(y.astype(np.float32)).sum(axis=(0, 2, 3)) > 0).tolist() == [0, 0, 1, 1, 1, 1, 1, 0, 0]
+
+
+def test_no_tokens_leave_the_initial_states():
+    a = arguments([0, 0])
+    y, states = ssd_scan(**a)
+    assert y.shape == (1, 0, 2, 16)
+    np.testing.assert_array_equal(states, a["initial_state"])
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32])
+def test_extreme_steps_stay_finite_and_agree_with_decoding(dtype):
+    a = arguments([6], dtype)
+    a["dt"][0, :, 0], a["dt"][0, :, 1] = [20, 100, -100, 0, 100, -100], [-100, -100, 100, 20, -3, -100]
+    state = a["initial_state"].copy()
+    one_token = [tokens(a, t) for t in range(6)]
+    steps = [
+        ssd_step(state, **{k: v for k, v in b.items() if k not in ("initial_state", "cu_seqlens")}) for b in one_token
+    ]
+    # One token outweighs the rest, so nothing cancels: its weight's rounding and both results' count in full.
+    assert_close(ssd_scan(**a), (np.stack(steps, axis=1), state), dtype, 3 * 2**-8 if dtype is bfloat16 else None)
+
+
+def test_a_scan_in_two_pieces_equals_one():
+    a = arguments([50], np.float32)
+    first, state = ssd_scan(**tokens(a, slice(21)) | {"cu_seqlens": np.int32([0, 21])})
+    second, state = ssd_scan(**tokens(a, slice(21, 50)) | {"cu_seqlens": np.int32([0, 29]), "initial_state": state})
+    assert_close((np.concatenate([first, second], axis=1), state), ssd_scan(**a), np.float32)
+
+
+def test_small_steps_keep_f32_accuracy_after_a_huge_one():
+    a = arguments([16], np.float32)
+    a["dt"][0, 0], a["x"][0, 0] = 3e4, 0
+    assert_close(ssd_scan(**a), ssd_scan.reference(**a), np.float32)
+
+
+def test_misaligned_views_give_what_dense_copies_give():
+    a = arguments([20])
+    shifted = np.concatenate([a["x"][..., :1], a["x"]], axis=-1)[..., 1:]
+    for result, dense in zip(ssd_scan(**a | {"x": shifted}), run(a, "mma"), strict=True):
+        np.testing.assert_array_equal(result, dense)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a: arguments([4], heads=3, groups=2), "same number of heads"),
+        (lambda a: a | {name: a[name].repeat(2, axis=0) for name in ("x", "dt", "B", "C", "z")}, "one row"),
+        (lambda a: a | {"cu_seqlens": np.int32([0]), "initial_state": None}, "must hold a sequence"),
+        (lambda a: a | {"cu_seqlens": np.int32([0, 1, 4])}, "initial_state has shape"),
+    ],
+)
+def test_inconsistent_arguments_are_refused(change, message):
+    with pytest.raises(ArgumentError, match=message):
+        ssd_scan(**change(arguments([4])))
+
+
+def on_gpu(*sizes, every=1, variant=None, edit=lambda a: None, **options):
+    """Check every `every`-th head of a call against the benchmark's f64 scan."""
+    torch = pytest.importorskip("torch")
+    from benchmarks.families import ssd
+
+    torch.manual_seed(0)
+    a = ssd.arguments(*sizes, **options | {"dtype": getattr(torch, options.get("dtype", "bfloat16"))})
+    edit(a)
+    heads = slice((a["x"].shape[2] - 1) % every, None, every)
+    results = (ssd_scan.specialize(variant=variant) if variant else ssd_scan)(**a)
+    assert all(result.isfinite().all() for result in results)
+    assert max(ssd.errors(results, ssd.exact(a, heads), heads)) <= ssd.TOLERANCE[a["x"].dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("batch", "length"), [(4, 4096), (1, 16384)])
+def test_a_large_models_layer_is_accurate_on_the_gpu(batch, length, dtype):
+    on_gpu(batch, length, dtype=dtype, every=3)
+
+
+@pytest.mark.gpu
+def test_gated_packed_groups_are_accurate_on_the_gpu():
+    on_gpu(1, 5000, 64, groups=8, lengths=(1, 255, 257, 0, 4000, 487), gated=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_million_tokens_stay_finite_and_accurate(dtype):
+    on_gpu(1, 2**20, 4, dtype=dtype, edit=lambda a: a["A"][:2].copy_(a["A"].new_tensor([0, -1e-3])))
+
+
+@pytest.mark.gpu
+def test_more_than_65535_heads_and_two_billion_elements_are_all_scanned():
+    on_gpu(1030, 512, 64, n=16, every=64)
