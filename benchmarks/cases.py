@@ -34,4 +34,4 @@ class Case:
     kind: Literal["headline", "small", "ragged", "large", "extra"]
     prepare: Callable[[], Contest]
     bar: Bar | None = None
-    clock: Literal["device", "host"] = "device"
+    clock: Literal["device", "host", "wall"] = "device"  # wall: host work that takes milliseconds

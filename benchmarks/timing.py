@@ -37,12 +37,14 @@ def device_time(function: Callable[[], object], repeats: int = 25, seconds: floa
     return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def host_times(functions: Mapping[str, Callable[[], object]], calls: int = 200, rounds: int = 40) -> dict[str, float]:
+def host_times(
+    functions: Mapping[str, Callable[[], object]], calls: int = 200, rounds: int = 40, seconds: float = 0.2
+) -> dict[str, float]:
     """The median microseconds that a call keeps the host. The functions take turns, so that drift touches all alike."""
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
-            if sum(samples[name]) * calls > 2e5:
+            if sum(samples[name]) * calls > seconds * 1e6:
                 continue
             torch.cuda.synchronize()
             started = time.perf_counter()
@@ -50,6 +52,11 @@ def host_times(functions: Mapping[str, Callable[[], object]], calls: int = 200, 
                 function()
             samples[name].append((time.perf_counter() - started) * 1e6 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall_times(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """As `host_times`, for work that takes milliseconds."""
+    return host_times(functions, calls=1, rounds=7, seconds=1.0)
 
 
 @functools.cache

@@ -1,0 +1,136 @@
+"""Expert dispatch, and with it the cost of a call, of a compile and of a hit in the disk cache."""
+
+import ctypes
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from cuda.bindings import driver
+
+from benchmarks.cases import Bar, Case, Contest
+from opspec.codegen import nvrtc, render
+from opspec.codegen.plan import Plan
+from opspec.codegen.sources import Sources
+from opspec.ops import dispatch_probability
+from opspec.runtime.call import check_call
+from opspec.runtime.disk_cache import DiskCache
+from opspec.runtime.gpu import device, modules
+from opspec.runtime.gpu.job import Job, KernelStep
+from opspec.runtime.program import Selector
+from opspec.runtime.registry import Registry
+
+_OP = dispatch_probability._declaration
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def _inputs(count: int, width: int) -> Inputs:
+    """256 experts with one to three copies each, in a table padded to `width`."""
+    real = torch.arange(width, device="cuda") < torch.randint(1, 4, (256, 1), device="cuda")
+    slots = torch.randint(0, 288, (256, width), device="cuda", dtype=torch.int32)
+    ids = torch.randint(0, 256, (count,), device="cuda", dtype=torch.int32)
+    return ids, torch.rand(256, width, device="cuda") * real, torch.where(real, slots, -1)
+
+
+def _check(inputs: Inputs) -> None:
+    assert (
+        dispatch_probability(*inputs, seed=1).cpu().numpy() == dispatch_probability.reference(*inputs, seed=1)
+    ).all()
+    assert (dispatch_probability(*inputs)[:, None] == inputs[2][inputs[0]]).any(1).all()
+
+
+def _torch_dispatch(ids: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    running = weights[ids].cumsum(1)
+    threshold = torch.rand(len(ids), 1, device=ids.device) * running[:, -1:]
+    return slots[ids, (running <= threshold).sum(1).clamp(max=slots.shape[1] - 1)]
+
+
+def _job(inputs: Inputs) -> Job:
+    arguments = dict(zip(_OP.inputs, (*inputs, None, None, 0), strict=True))
+    return Job(check_call(_OP, arguments), Selector(_OP, {}))
+
+
+def _call() -> Contest:
+    ids, weights, slots = inputs = _inputs(1024, 3)
+    peers = {"torch.add": lambda: torch.add(ids, ids), "eager torch": lambda: _torch_dispatch(ids, weights, slots)}
+    return Contest(lambda: dispatch_probability(ids, weights, slots), partial(_check, inputs), peers, 0)
+
+
+def _bound() -> Contest:
+    """The yardstick is cuda-python's cuLaunchKernel on the same kernel, with every argument made beforehand."""
+    inputs = _inputs(1024, 3)
+    job = _job(inputs)
+    (step,) = job.steps
+    assert isinstance(step, KernelStep)
+    values = [ctypes.create_string_buffer(parameter) for parameter in step.parameters]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    fixed = (driver.CUfunction(step.function), *step.grid, *step.block, 0, driver.CUstream(0))
+    bare = partial(driver.cuLaunchKernel, *fixed, ctypes.addressof(pointers), 0)
+
+    def check(keep: object = (job, values, pointers)) -> None:
+        _check(inputs)
+        assert not bare()[0]
+
+    return Contest(dispatch_probability.bind(*inputs, stream=0), check, {"a bare launch": bare}, 0)
+
+
+def _on_device(count: int, width: int, beside_narrow: bool = False) -> Contest:
+    inputs, narrow = _inputs(count, width), _inputs(count, 3)
+    peers = {"torch.compile": partial(torch.compile(_torch_dispatch, dynamic=False), *inputs)}
+    if beside_narrow:
+        peers["a [256, 3] table"] = partial(dispatch_probability, *narrow)
+    return Contest(partial(dispatch_probability, *inputs), partial(_check, inputs), peers, 8 * count + 1024 * width)
+
+
+def _fetch(job: Job, folder: str) -> tuple[Plan, nvrtc.Binary]:
+    """From the declaration to a binary, with nothing kept from earlier calls but what is in `folder`."""
+    render._compiled.cache_clear()
+    values = job.call.values | {"SM_COUNT": job.device.sm_count}
+    plan = Selector(_OP, {}).select(job.call.match.choices, job.device.arch, values).program.plan
+    return plan, Registry(DiskCache(Path(folder), 2**30)).binary(plan, plan.kernels[0], _OP.folder)
+
+
+def _cold_compile() -> Contest:
+    job = _job(_inputs(1024, 3))
+    (kernel,) = job.selection.program.plan.kernels
+    source = render.render(kernel, Sources.of(kernel.template, _OP.folder)).located
+
+    def ours() -> nvrtc.Binary:
+        with tempfile.TemporaryDirectory() as folder:
+            return _fetch(job, folder)[1]
+
+    def check() -> None:
+        assert ours().cubin == nvrtc.compile_cuda(source, job.device.arch).cubin
+
+    return Contest(ours, check, {"NVRTC alone": partial(nvrtc.compile_cuda, source, job.device.arch)}, 0)
+
+
+def _cache_hit() -> Contest:
+    job, folder = _job(_inputs(1024, 3)), tempfile.TemporaryDirectory()
+
+    def ours() -> None:
+        plan, binary = _fetch(job, folder.name)
+        modules.load.__wrapped__(device.get(0), binary.cubin, plan.kernels[0].symbol)
+
+    def check() -> None:
+        assert _fetch(job, folder.name)[1].cubin == job.selection.program.binaries[0].cubin
+
+    return Contest(ours, check, {}, 0, facts={"10 ms": 10_000})
+
+
+_case = partial(Case, "dispatch_probability")
+CASES = [
+    _case("1,024 ids, [256, 3]: host time", "headline", _call, Bar("torch.add", 1 / 1.35, 1), "host"),
+    _case("the same, bound: host time", "headline", _bound, Bar("a bare launch", 1 / 1.15, 1 / 1.05), "host"),
+    _case("the same: a cold compile", "extra", _cold_compile, Bar("NVRTC alone", 1 / 3, 1 / 1.5), "wall"),
+    _case("the same: a load from the disk cache", "extra", _cache_hit, Bar("10 ms", 1, 1), "wall"),
+    _case(
+        "16,384 ids, [256, 288]",
+        "headline",
+        partial(_on_device, 16384, 288, True),
+        Bar("a [256, 3] table", 1 / 3, 1 / 1.5),
+    ),
+    _case("8 ids, [256, 3]", "small", partial(_on_device, 8, 3)),
+    _case("1,576 ids, [256, 287]", "ragged", partial(_on_device, 1576, 287)),
+    _case("163,840 ids, [256, 288]", "large", partial(_on_device, 163840, 288)),
+]

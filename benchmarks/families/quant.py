@@ -1,0 +1,76 @@
+"""Block FP8 quantisation, beside the same formula under torch.compile."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.cases import Bar, Case, Contest
+from opspec import Operation
+from opspec.ops import block_dequant, fused_stack_quant, fused_stack_transpose_quant
+
+
+def _blocks(x: torch.Tensor) -> torch.Tensor:
+    x = functional.pad(x, (0, -x.shape[2] % 128, 0, -x.shape[1] % 128))
+    return x.view(x.shape[0], x.shape[1] // 128, 128, x.shape[2] // 128, 128)
+
+
+def _matrices(blocks: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    return blocks.flatten(3).flatten(1, 2)[:, :rows, :columns]
+
+
+def _torch_quant(xs: list[torch.Tensor] | torch.Tensor, transpose: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    x = (torch.stack(xs) if isinstance(xs, list) else xs).float()
+    x = x.transpose(1, 2).contiguous() if transpose else x
+    blocks = _blocks(x)
+    amax = blocks.abs().amax((2, 4), keepdim=True)
+    s = torch.where(amax == 0, 1, 448 / amax)
+    q = _matrices((blocks * s).clamp(-448, 448), *x.shape[1:]).to(torch.float8_e4m3fn)
+    return q.flatten(0, 1), (1 / s)[:, :, 0, :, 0].flatten(0, 1)
+
+
+def _torch_dequant(q: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return _matrices(_blocks(q.float()) * scale[:, :, None, :, None], *q.shape[1:]).bfloat16()
+
+
+def _same_bits(ours: torch.Tensor, expected: np.ndarray) -> bool:
+    return ours.contiguous().view(torch.uint8).cpu().numpy().tobytes() == expected.tobytes()
+
+
+def _quant(op: Operation, count: int, rows: int, columns: int) -> Contest:
+    """Up to eight matrices come as a list; more come stacked, which torch.compile needs to stay quick to build."""
+    stack = torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16)
+    xs = [matrix.clone() for matrix in stack] if count <= 8 else stack
+    peer = torch.compile(_torch_quant, dynamic=False)
+
+    def check() -> None:
+        for ours, expected in zip(op(xs), op.reference(xs[-1:]), strict=True):
+            assert _same_bits(ours[-len(expected) :], expected)
+
+    transpose = op is fused_stack_transpose_quant
+    return Contest(lambda: op(xs), check, {"torch.compile": lambda: peer(xs, transpose)}, 3 * stack.numel())
+
+
+def _dequant(count: int, rows: int, columns: int) -> Contest:
+    q, scale = fused_stack_quant(torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16))
+    q, scale = q.view(count, rows, columns), scale.view(count, -1, scale.shape[1])
+    peer = torch.compile(_torch_dequant, dynamic=False)
+
+    def check() -> None:
+        assert _same_bits(block_dequant(q, scale)[-1], block_dequant.reference(q[-1], scale[-1]))
+
+    return Contest(lambda: block_dequant(q, scale), check, {"torch.compile": lambda: peer(q, scale)}, 3 * q.numel())
+
+
+_SIZES = {"headline": (8, 7168, 4096), "small": (1, 384, 384), "ragged": (8, 576, 1536), "large": (80, 7168, 4096)}
+_OPS = {
+    "fused_stack_quant": (partial(_quant, fused_stack_quant), "bf16", Bar("copy", 0.95, 0.99)),
+    "fused_stack_transpose_quant": (partial(_quant, fused_stack_transpose_quant), "bf16", Bar("copy", 0.92, 0.98)),
+    "block_dequant": (_dequant, "e4m3", None),
+}
+CASES = [
+    Case(name, f"{n} × {dtype} [{m}, {k}]", kind, partial(prepare, n, m, k), bar if kind == "headline" else None)
+    for name, (prepare, dtype, bar) in _OPS.items()
+    for kind, (n, m, k) in _SIZES.items()
+]
