@@ -133,6 +133,11 @@ class Clocks:
                 if time:
                     self._retired[self.first + slot & ACTOR >> COLUMN_BITS] = time
 
+    def unseen(self, stamps: np.ndarray, c: Cohort) -> np.ndarray:
+        """Mask the accesses, a row for each thread and all from its own block, that its warp's clock has not seen."""
+        known = self.rows.take((c.warp * self.columns)[:, None] + (stamps & COLUMN))
+        return (stamps & ~BY_AGENT) >> TIME_SHIFT > known
+
     def ordered(self, stamps: np.ndarray, warps: np.ndarray, are_reads: bool) -> np.ndarray:
         """Tell whether each of other threads' accesses happens before what a warp does now."""
         time, column = stamps >> TIME_SHIFT & TIME, stamps & COLUMN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -97,7 +98,7 @@ class Decoder:
         """Return a reader of an operand, given by itself or by its position, as `DTYPES[type_name]`."""
         operand, dtype = self._resolve(operand), DTYPES[type_name]
         if isinstance(operand, Register):
-            return _register_source(self.key(operand), operand, dtype)
+            return _register_source(self.key(operand), operand.dtype.itemsize, operand.negated, dtype)
         if isinstance(operand, Vector):
             return self._packed_source(operand.items, dtype)
         if isinstance(operand, Symbol):
@@ -108,8 +109,9 @@ class Decoder:
             operand = Immediate(self.routine.address_of(operand.target) + operand.offset)
         if not isinstance(operand, Immediate):
             raise Unsupported
-        value = literal(operand, dtype)
-        return lambda c: value
+        if isinstance(operand.value, float):  # as keys, 0.0 and -0.0 would be the same
+            return _literal_source.__wrapped__(*operand, dtype)
+        return _literal_source(*operand, dtype)
 
     def sources(self, operand: Operand | int, type_name: str) -> list[Source]:
         return [self.source(item, type_name) for item in self.items(operand)]
@@ -193,6 +195,12 @@ def interleave(columns: Sequence[np.ndarray]) -> np.ndarray:
     return rows
 
 
+@lru_cache(maxsize=4096)
+def _literal_source(value: int | float, float_bits: int, dtype: np.dtype) -> Source:
+    array = literal(Immediate(value, float_bits), dtype)
+    return lambda c: array
+
+
 def literal(immediate: Immediate, dtype: np.dtype) -> np.ndarray:
     value, float_bits = immediate
     if float_bits:
@@ -205,10 +213,11 @@ def literal(immediate: Immediate, dtype: np.dtype) -> np.ndarray:
     return np.array([value % (1 << 8 * dtype.itemsize)], RAW[dtype.itemsize]).view(dtype)
 
 
-def _register_source(key: int, register: Register, dtype: np.dtype) -> Source:
-    if register.negated:
+@lru_cache(maxsize=1 << 15)
+def _register_source(key: int, width: int, negated: bool, dtype: np.dtype) -> Source:
+    if negated:
         return lambda c: ~c[key]
-    if register.dtype.itemsize != dtype.itemsize:
+    if width != dtype.itemsize:
         return lambda c: bits_of(c[key]).astype(RAW[dtype.itemsize]).view(dtype)
 
     def read(c: Cohort) -> np.ndarray:

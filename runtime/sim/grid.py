@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opspec.errors import ArgumentError, KernelFault
+from opspec.runtime.sim.collector import collector_paused
 from opspec.runtime.sim.memory import Memory
 from opspec.runtime.sim.module import Module
 from opspec.runtime.sim.progress import Progress
@@ -52,7 +53,7 @@ def launch(
     schedule: Schedule = Schedule(),
 ) -> None:
     """Run a kernel to its end, or raise `KernelFault`. `params` holds the bytes of each parameter."""
-    with module.lock, np.errstate(all="ignore"):
+    with module.lock, np.errstate(all="ignore"), collector_paused():
         kernel = module.kernel(entry)
         _check(kernel, block, params)
         state = Launch(kernel, grid, block, shared_bytes, params, memory, schedule.seed)

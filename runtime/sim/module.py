@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from opspec.errors import KernelFault
+from opspec.runtime.sim.collector import collector_paused
 from opspec.runtime.sim.decoder import literal
 from opspec.runtime.sim.flow import Node, analyse
 from opspec.runtime.sim.parser import parse
@@ -64,4 +65,5 @@ class Module:
 
 def load(ptx: str) -> Module:
     """Parse PTX. Each instruction is decoded when it is first reached."""
-    return Module(ptx)
+    with collector_paused():
+        return Module(ptx)

@@ -220,6 +220,8 @@ class _Parser:
         found = self.scope.operands.get(text)
         if found is None:
             found = self.scope.operands[text] = self._parse_operand(text.strip())
+        if type(found) is Symbol and isinstance(found.target, Variable) and found.target.space == "shared":
+            self.function.shared.append(found.target)
         return found
 
     def _parse_operand(self, text: str) -> Operand:

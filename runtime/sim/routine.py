@@ -13,7 +13,7 @@ from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
 from opspec.runtime.sim.flow import Node
 from opspec.runtime.sim.region import PARAM, Layout, segment_start
-from opspec.runtime.sim.syntax import Address, Function, Instruction, Operand, Symbol, Variable, Vector, members
+from opspec.runtime.sim.syntax import Function, Instruction, Operand, Symbol, Variable, Vector, members
 from opspec.runtime.sim.table import Gate, Step, lookup
 
 if TYPE_CHECKING:
@@ -41,9 +41,7 @@ class Kernel:
 
     def _shared_variables(self) -> list[Variable]:
         functions = [self.function, *(item for item in self.module.functions.values() if not item.is_entry)]
-        operands = (operand for function in functions for item in function.body for operand in item.operands)
-        targets = (_variable(operand.base if isinstance(operand, Address) else operand) for operand in operands)
-        return list(dict.fromkeys(target for target in targets if target and target.space == "shared"))
+        return list(dict.fromkeys(variable for function in functions for variable in function.shared))
 
 
 class Routine:

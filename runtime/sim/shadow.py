@@ -156,7 +156,10 @@ def _conflict(span: Span, seen: np.ndarray, floor: int, mark: int, earlier: str)
     if latest < floor:
         return None
     c = span.threads
-    suspect = (seen >= floor) & (seen & ACTOR != c.actor[:, None])
+    suspect = c.wave.clocks.unseen(seen, c) if span.region.owner == "block" else seen >= floor
+    if not np.count_nonzero(suspect):
+        return None
+    suspect &= seen & ACTOR != c.actor[:, None]
     if latest >= PENDING:
         suspect |= seen >= PENDING
     if mark & STRONG:

@@ -158,6 +158,7 @@ class Function:
     results: list[Variable]
     directives: dict[str, tuple[int, ...]]
     registers: list[np.dtype] = field(default_factory=list)
+    shared: list[Variable] = field(default_factory=list)  # the shared arrays that it names
     body: list[Instruction] = field(default_factory=list)
 
 

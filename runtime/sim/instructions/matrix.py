@@ -19,6 +19,7 @@ from opspec.runtime.sim.formats import decode, encode
 from opspec.runtime.sim.instructions.warp import whole_warp_gate
 from opspec.runtime.sim.table import Step, instruction
 
+_RECENT_FRAGMENTS = 24
 # The elements in registers, in order, as float32 or float64. Both hold any of them exactly.
 ELEMENTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "f16": lambda bits: decode(bits.view(np.uint16), "f16"),
@@ -85,14 +86,25 @@ def _move_matrix(op: Decoder) -> Step:
     return lambda c: write(c, transpose_tiles(c.full(read(c))))
 
 
+def _recent_fragments(wave: object) -> dict[tuple[object, ...], tuple[np.ndarray, list[np.ndarray]]]:
+    """A fragment usually serves several products. Its registers are kept with it, so that their ids stay theirs."""
+    return {}
+
+
 def fragment_reader(sources: list[Source], name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
     """Return a reader of A, or of B transposed, as [warp, row, k]. Registers go down the rows, then along k."""
     elements = ELEMENTS[name]
 
     def read(c: Cohort) -> np.ndarray:
-        values = elements(np.concatenate([c.full(source(c)) for source in sources]))
-        tiles = values.reshape(len(sources) * 8 // rows, rows // 8, c.size // 32, 8, -1)
-        return tiles.transpose(2, 1, 3, 0, 4).astype(np.float64, order="C").reshape(c.size // 32, rows, -1)
+        registers, recent = [source(c) for source in sources], c.wave.state(_recent_fragments)
+        key = name, rows, c.size, *map(id, registers)
+        if key not in recent:
+            if len(recent) >= _RECENT_FRAGMENTS:
+                del recent[next(iter(recent))]
+            values = elements(np.concatenate([c.full(register) for register in registers]))
+            tiles = values.reshape(len(sources) * 8 // rows, rows // 8, c.size // 32, 8, -1).transpose(2, 1, 3, 0, 4)
+            recent[key] = tiles.astype(np.float64, order="C").reshape(c.size // 32, rows, -1), registers
+        return recent[key][0]
 
     return read
 
