@@ -22,6 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.pool import Pool
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -48,7 +49,7 @@ def _next_number(match: re.Match[str]) -> str:
 EDITS: dict[str, tuple[str, Callable[[re.Match[str]], str]]] = {
     "bound": (r"(?<= )[<>]=?(?= )", lambda match: _SWAPS[match[0]]),
     "barrier": (
-        r"(?<![\w.])[\w.]*(?:sync(?:threads|warp)|wait|fence|barrier)\w*(?:<[^;()]*>)?\([^;{]*\);",
+        r"(?<![\w.])[\w.]*(?:(?<!a)sync|wait|fence|barrier)\w*(?:<[^;()]*>)?\([^;{]*\);",
         lambda _: ";",
     ),
     "index": (r"(?<=[\w\])]\[)[^\[\]]*[a-z][^\[\]]*(?=\])", lambda match: f"({match[0]}) + 1"),
@@ -71,20 +72,23 @@ class Mutant:
     hosts: tuple[Host, ...]
 
 
-def hosts_by_line(ops: list[Operation]) -> dict[Line, list[Host]]:
-    """Each line belongs to the variants that include it, each on the first architecture where it does."""
-    found: dict[Line, dict[tuple[int, str], str]] = {}
-    for (index, op), arch in itertools.product(enumerate(ops), ARCHS):
-        for variant in op._declaration.variants:
-            sampler = Sampler(op._declaration, variant, arch, (8,), {}, seed=0)
-            for specialisation in itertools.islice(iter(sampler.take, None), RENDERINGS if arch == ARCHS[0] else 2):
-                for line in rendered_lines(op._declaration, specialisation.plan):
-                    found.setdefault(line, {}).setdefault((index, variant.name), arch)
-    return {
-        line: [(*key, arch) for key, arch in hosts.items()]
-        for line, hosts in sorted(found.items())
-        if not line[0].startswith("lib/")
-    }
+def included_lines(targets: list[str], index: int) -> list[tuple[Line, Host]]:
+    """The lines that each variant of one op includes, each with the first architecture on which it does."""
+    op, found = find(targets)[index]._declaration, dict[tuple[Line, str], str]()
+    for variant, arch in itertools.product(op.variants, ARCHS):
+        sampler = Sampler(op, variant, arch, (8,), {}, seed=0)
+        for specialisation in itertools.islice(iter(sampler.take, None), RENDERINGS if arch == ARCHS[0] else 2):
+            for line in rendered_lines(op, specialisation.plan):
+                found.setdefault((line, variant.name), arch)
+    return [(line, (index, name, arch)) for (line, name), arch in found.items() if not line[0].startswith("lib/")]
+
+
+def hosts_by_line(targets: list[str], pool: Pool) -> dict[Line, list[Host]]:
+    hosts: dict[Line, list[Host]] = {}
+    by_op = pool.starmap(included_lines, [(targets, index) for index in range(len(find(targets)))], chunksize=1)
+    for line, host in sorted(itertools.chain(*by_op)):
+        hosts.setdefault(line, []).append(host)
+    return hosts
 
 
 def mutants(hosts: dict[Line, list[Host]], seed: int) -> Iterator[Mutant]:
@@ -142,11 +146,11 @@ def judge(task: tuple[int, Mutant, list[str], int]) -> dict[str, object]:
 
 def run(options: argparse.Namespace) -> list[dict[str, object]]:
     """Judge mutants in order until enough of them have compiled."""
-    drawn = enumerate(mutants(hosts_by_line(find(options.targets)), options.seed))
-    tasks = ((number, mutant, options.targets, options.seed) for number, mutant in drawn)
     rows: list[dict[str, object]] = []
     finished: SimpleQueue[dict[str, object] | BaseException] = SimpleQueue()
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        drawn = enumerate(mutants(hosts_by_line(options.targets, pool), options.seed))
+        tasks = ((number, mutant, options.targets, options.seed) for number, mutant in drawn)
 
         def start(count: int) -> int:
             chosen = list(itertools.islice(tasks, count))

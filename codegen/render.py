@@ -26,6 +26,7 @@ class Source:
     text: str  # for people
     located: str  # for NVRTC: the same, with #line directives
     headers: dict[str, str]  # the files that it pulls in with #include "..."
+    origins: frozenset[tuple[str, int]]  # each template file and line that went into it
 
 
 class _TypeName(str):
@@ -97,7 +98,8 @@ def render(kernel: KernelPlan, sources: Sources) -> Source:
         raise CompileError(f"{path} must have one {{% call kernel() %}} block, but has {calls}.")
     lines = list(split_lines(f"{prelude}\n{_file_scope(kernel)}\n{body}"))
     text = "\n".join(line.text for line in lines).rstrip() + "\n"
-    return Source(text, with_directives(lines), _quoted_headers(text, sources))
+    origins = frozenset((line.file, line.number) for line in lines if line.file)
+    return Source(text, with_directives(lines), _quoted_headers(text, sources), origins)
 
 
 def _file_scope(kernel: KernelPlan) -> str:

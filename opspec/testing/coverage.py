@@ -13,7 +13,6 @@ from opspec.testing.trial import Outcome
 
 Line: TypeAlias = tuple[str, int]
 
-_DIRECTIVE = re.compile(r'#line (\d+) "/(.*)"')
 _COMMENT = re.compile(r"\{#.*?#\}|\{%.*?%\}|/\*.*?\*/|//[^\n]*", re.DOTALL)
 
 
@@ -26,16 +25,7 @@ def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
     """The template lines that Jinja puts into the plan's CUDA."""
     from opspec.codegen.render import render
 
-    found = set()
-    for kernel in plan.kernels:
-        file, number = "", 0
-        for text in render(kernel, Sources.of(kernel.template, op.folder)).located.split("\n"):
-            if directive := _DIRECTIVE.fullmatch(text):
-                file, number = directive[2], int(directive[1])
-            else:
-                found.add((file, number))
-                number += 1
-    return {line for line in found if line[0]}
+    return {line for kernel in plan.kernels for line in render(kernel, Sources.of(kernel.template, op.folder)).origins}
 
 
 class Coverage:
