@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 AGENTS = 63
 ACTOR = (1 << ACTOR_BITS) - 1
 COLUMN = (1 << COLUMN_BITS) - 1
+BLOCK = ACTOR >> COLUMN_BITS
 STRONG = 1 << ACTOR_BITS  # atomic or volatile: two such accesses never race
 TIME_SHIFT = ACTOR_BITS + 1
 TIME = (1 << 28) - 1
@@ -129,9 +130,8 @@ class Clocks:
     def retire(self) -> None:
         """Keep one time for each block that published anything, for later waves."""
         if "gpu" in self._published:
-            for slot, time in enumerate(self._published["gpu"][:, : self.width].max(axis=1).tolist()):
-                if time:
-                    self._retired[self.first + slot & ACTOR >> COLUMN_BITS] = time
+            places = np.arange(self.first, self.first + self.slots) & BLOCK
+            self._retired[places] = self._published["gpu"][:, : self.width].max(axis=1)
 
     def unseen(self, stamps: np.ndarray, c: Cohort) -> np.ndarray:
         """Mask the accesses, a row for each thread and all from its own block, that its warp's clock has not seen."""
@@ -142,19 +142,16 @@ class Clocks:
         """Tell whether each of other threads' accesses happens before what a warp does now."""
         time, column = stamps >> TIME_SHIFT & TIME, stamps & COLUMN
         block = (stamps & ACTOR) >> COLUMN_BITS
-        slot = block - self.first & ACTOR >> COLUMN_BITS
+        slot = block - self.first & BLOCK
         resident = time > self.started
         inside = resident & (slot == warps // (self.width // 32))
         ordered = inside & (time <= self.rows[warps, column])
         if np.count_nonzero(ordered) < len(ordered):
             if are_reads and len(rest := np.flatnonzero(inside & ~ordered & (column < self.width))):
                 ordered[rest] = self._read_by_a_known_warp(time[rest], slot[rest], column[rest] >> 5, warps[rest])
-            published = np.zeros(len(stamps), np.int64)
+            published = self._retired.take(block, mode="clip") * ~resident
             if "gpu" in self._published:
                 published[resident] = self._published["gpu"][slot[resident], column[resident]]
-            if self._retired:
-                blocks, inverse = np.unique(block[~resident], return_inverse=True)
-                published[~resident] = np.array([self._retired.get(item, 0) for item in blocks.tolist()])[inverse]
             ordered |= ~inside & (time <= published) & (time <= self.rows[warps, self.width])
         return ordered & (stamps < PENDING) | (time < self._launched)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from opspec.errors import KernelFault
-from opspec.runtime.sim.clocks import ACTOR, COLUMN, TIME, TIME_SHIFT, Clocks
+from opspec.runtime.sim.clocks import ACTOR, BLOCK, COLUMN, TIME, TIME_SHIFT, Clocks
 from opspec.runtime.sim.cohort import COLUMN_BITS, Cohort
 from opspec.runtime.sim.memory import Memory
 from opspec.runtime.sim.region import LOCAL, PARAM, SEGMENT_BITS, SHARED, WINDOWS, Placement, Region
@@ -47,8 +47,8 @@ class Launch:
         self.params = dict(zip(kernel.function.params, params, strict=True))
         self.memory, self.timeline = memory, memory.timeline
         self.floor = self.timeline.now + 1 << TIME_SHIFT  # smaller stamps are from earlier launches
-        self.published: dict[int, int] = {}
         self.block_count, self.block_size = math.prod(grid), math.prod(block)
+        self.published = np.zeros(min(self.block_count, BLOCK + 1), np.int32)  # see `Clocks.retire`
         self.block_at = self._order(seed)
         for region in kernel.module.regions.values():
             if region.shadow:
