@@ -88,6 +88,8 @@ def _integers():
         plain(f"mad.wide.{name}", wide, name, name, wide)
     for opcode in ("dp4a.s32.s32", "dp4a.u32.s32", "dp4a.u32.u32", "dp2a.lo.s32.u32", "dp2a.hi.u32.s32"):
         plain(opcode, "s32", "bits", "bits", "s32")
+    for form in ("u32.u32.u32", "u32.u32.u32.add", "s32.s32.s32", "s32.s32.s32.sat", "s32.s32.s32.add"):
+        plain(f"vabsdiff4.{form}", "b32", "bits", "bits", "bits")
     for first, second in (("add", "addc"), ("sub", "subc")):
         text = f"{first}.cc.u32 d0, a0, a1; {second}.cc.u32 d1, a2, a3; {second}.u32 d2, 0, 0;"
         custom(second, text, ["u32"] * 3, ["u32"] * 4)
