@@ -85,7 +85,7 @@ def heat_map(reports, title):
     """One panel for each codec, on one colour scale. White lines part the groups that share a KV head."""
     distances = np.stack([report.attention_tv for report in reports.values()])
     _, layers, kv_heads, group = distances.shape
-    scale = LogNorm(1e-4, 1, clip=True)
+    scale = LogNorm(1e-3, 1, clip=True)
     figure = Figure(figsize=(10, 7), layout="constrained")
     panels = figure.subplots(1, len(reports), sharey=True)
     for panel, name, distance in zip(panels, reports, distances, strict=True):

@@ -311,7 +311,7 @@ def test_full_sizes_match_the_reference_and_repeat_bit_for_bit(heads, group, tok
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     figures = figures_of(compare_attention(query, *arrays, k))
-    assert torch.cuda.max_memory_allocated() - before < 16 * heads * group * (tokens + 2 * width) + 2**22
+    assert torch.cuda.max_memory_allocated() - before < heads * group * (16 * tokens + 24 * width + 256) + 2**22
     assert figures.tobytes() == figures_of(compare_attention(query, *arrays, k)).tobytes()
     expected = attention_figures.reference(*(array[-1].cpu() for array in (*arrays, query)), k)
     np.testing.assert_allclose(figures[-1], expected[:, :7], rtol=1e-9)
