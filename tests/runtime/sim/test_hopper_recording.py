@@ -9,29 +9,20 @@ from tests.probes import catalogue, launch, tensor_maps
 from tests.probes.record import digest, recorded
 
 
-def entry(*keys):
-    found = recorded()
-    for key in keys:
-        if key not in found:
-            pytest.skip("not recorded: run `python -m tests.probes.record` on a Hopper GPU")
-        found = found[key]
-    return found
-
-
 @pytest.mark.parametrize("probe", list(catalogue.exact_probes()), ids=lambda probe: probe.name)
 def test_the_simulator_writes_the_bytes_that_the_gpu_wrote(probe):
-    assert entry("digests", probe.name) == digest(launch.simulate(probe))
+    assert recorded()["digests"][probe.name] == digest(launch.simulate(probe))
 
 
 @pytest.mark.parametrize("probe", list(catalogue.rounding_probes()), ids=lambda probe: probe.name)
 def test_products_round_nearly_as_on_the_gpu(probe):
-    expected = np.frombuffer(base64.b64decode(entry("bytes", probe.name)), np.float32)
+    expected = np.frombuffer(base64.b64decode(recorded()["bytes"][probe.name]), np.float32)
     result = launch.simulate(probe).view(np.float32)
     assert np.abs(result - expected).max() <= np.spacing(np.abs(expected).max())
 
 
 def test_tensor_maps_are_refused_where_the_driver_refuses_them():
-    assert tensor_maps.refusals(sim.encode_tensor_map, 1 << 40) == entry("refused maps")
+    assert tensor_maps.refusals(sim.encode_tensor_map, 1 << 40) == recorded()["refused maps"]
 
 
 def test_a_refused_tensor_map_names_the_rule():
