@@ -3,16 +3,19 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Annotated, TypeVar
 
 import typer
 
+from opspec.errors import Error
 from opspec.operation import Operation
 from opspec.runtime import settings
 from opspec.testing.report import Report
 from opspec.testing.targets import find
 
 T = TypeVar("T")
+_Task = tuple[Callable[[Operation, T], Report], Sequence[str] | None, int, T]
 
 BackendName = Annotated[
     str | None,
@@ -38,12 +41,24 @@ def over_ops(
         yield report
         if report.failure and report.failure.kind == "device":
             break  # a fault on the GPU spoils this process for the ops after it
-    if tasks:
-        with multiprocessing.get_context("spawn").Pool(min(jobs, len(tasks)), maxtasksperchild=1) as pool:
-            yield from pool.imap(_work_on, tasks)
+    threads = ThreadPoolExecutor(jobs)
+    try:
+        yield from threads.map(_work_apart, tasks)
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _work_on(task: tuple[Callable[[Operation, T], Report], Sequence[str] | None, int, T]) -> Report:
+def _work_apart(task: _Task[T]) -> Report:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_work_on, task).result()
+        except BrokenExecutor:
+            raise Error(
+                f"The process for {find(task[1])[task[2]].__name__} died. Try it alone, with --jobs 1."
+            ) from None
+
+
+def _work_on(task: _Task[T]) -> Report:
     work, targets, index, options = task
     # Hypothesis would otherwise leave a folder of its own wherever the command is run.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(settings.cache_folder() / "hypothesis"))

@@ -51,7 +51,8 @@ def _patterned(x: np.ndarray, zero: float, kind: str, rng: np.random.Generator) 
 def _floats(domain: Values, format: Format, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
     low = -math.inf if domain.low is None else domain.low
     high = math.inf if domain.high is None else domain.high
-    least, most = (math.log2(min(max(scale, format.tiny), format.max)) for scale in domain.scales)
+    ceiling = min(format.max, max(-low, high, format.tiny))
+    least, most = (math.log2(min(max(scale, format.tiny), ceiling)) for scale in domain.scales)
     exponent = min(max(0.0, least), most) if kind == "unit" else rng.choice([least, most, *rng.uniform(least, most, 4)])
     x = np.asarray(rng.standard_normal(shape))
     if kind == "ties":
@@ -61,7 +62,7 @@ def _floats(domain: Values, format: Format, shape: Shape, kind: str, rng: np.ran
     elif kind == "spiky":
         x = np.where(rng.random(shape) < 1 / math.sqrt(1 + x.size), x * 2, x / 64)
     x = x * 2.0 ** (rng.uniform(least, most, shape) if kind == "wide" else exponent)
-    if high - low <= 2 * domain.scales[1] and (kind != "wide" or not low <= 0 <= high):
+    if high - low <= 2 * domain.scales[1] and not (kind in ("scaled", "spiky", "wide") and low <= 0 <= high):
         spot = rng.integers(0, 9, shape) / 8 if kind == "ties" else rng.random(shape)
         x = low + (high - low) * spot
     elif low >= 0 or high <= 0:

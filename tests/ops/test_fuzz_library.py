@@ -26,5 +26,6 @@ def test_every_variant_matches_the_reference_on_the_simulator(op):
 
 @each_op
 @pytest.mark.gpu
-def test_the_gpu_matches_the_reference_and_the_simulator(op):
-    fuzz(op, examples=60, backend="both")
+@pytest.mark.parametrize("arch", [None, "sm_75"])
+def test_the_gpu_matches_the_reference_and_the_simulator(op, arch):
+    fuzz(op, examples=24, backend="both", arch=arch)
