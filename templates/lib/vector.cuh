@@ -27,8 +27,12 @@ template <class Element, int COUNT> struct Vector {
   __forceinline__ void store(Element* target) const {
     if constexpr (BYTES >= 16) {
 #pragma unroll
-      for (int i = 0; i < BYTES / 16; ++i)
-        reinterpret_cast<uint4*>(target)[i] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+      for (int i = 0; i < BYTES / 16; ++i) {
+        const uint4 part = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+        // The compiler sometimes splits a plain store to global memory into four, which halves its speed.
+        if (__isGlobal(target)) __stwb(reinterpret_cast<uint4*>(target) + i, part);
+        else reinterpret_cast<uint4*>(target)[i] = part;
+      }
     } else if constexpr (BYTES == 8) *reinterpret_cast<uint2*>(target) = make_uint2(words[0], words[1]);
     else if constexpr (BYTES == 4) *reinterpret_cast<uint32_t*>(target) = words[0];
     else if constexpr (BYTES == 2) *reinterpret_cast<uint16_t*>(target) = words[0];
