@@ -48,7 +48,7 @@ def test_pins_accumulate_and_are_checked():
         axpy.specialize(BLOCK_DIM=100)
     with pytest.raises(ArgumentError, match="TILE cannot be pinned"):
         axpy.specialize(TILE=1)
-    with pytest.raises(ArgumentError, match="the pinned variant even cannot take this call.*COLUMNS % 2 == 0"):
+    with pytest.raises(ArgumentError, match=r"the pinned variant even cannot take this call.*COLUMNS % 2 == 0"):
         update.specialize(variant="even")(np.ones((1, 3), "f4"), np.ones((1, 3), "f4"))
 
 

@@ -23,7 +23,8 @@ class Launchers:
     def __init__(self, op: Declaration) -> None:
         self.op = op
         self._known: dict[object, Callable[..., Any]] = {}
-        self._latest: list[tuple[Callable[..., Any], ...]] = [()]  # replaced whole, so that readers need no lock
+        # The launchers, most recently used first, and the first of them. Replaced whole, so readers need no lock.
+        self._latest: list[Any] = [(), None]
 
     def entry(self, general: Callable[..., Any]) -> Callable[..., Any]:
         """A function with the op's signature, `out` and `stream`. It calls `general(arguments, out, stream)` last."""
@@ -32,9 +33,14 @@ class Launchers:
         plain = [inspect.Parameter(name, p.kind) for name, p in zip(names, parameters, strict=True)]
         extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in ("out", "stream")]
         passed = "".join(f"{name}, " for name in names)
-        script = Script(MISS=MISS, latest=self._latest, general=general, names=tuple(self.op.inputs))
+        script = Script(
+            MISS=MISS, latest=self._latest, promote=self._promote, general=general, names=tuple(self.op.inputs)
+        )
         script.add("for launcher in latest[0]:", f"    result = launcher({passed}out, stream)")
-        script.add("    if result is not MISS:", "        return result")
+        script.add(
+            "    if result is not MISS:", "        if launcher is not latest[1]:", "            promote(launcher)"
+        )
+        script.add("        return result")
         script.add(f"return general(dict(zip(names, ({passed}))), out, stream)")
         entry: Any = script.define(str(inspect.Signature(plain + extra)))
         # The declared names go in as data, after compiling.
@@ -58,18 +64,24 @@ class Launchers:
         arrays = {**call.arguments, **call.out}
         kinds = [(type(arrays[name]), type(views[0].owner), len(views[0].shape)) for name, views in call.views.items()]
         key = (job.selection.program, len(job.selection.guards), call.device, *kinds)
-        if key in self._known:
+        if self._known.get(key) in self._latest[0]:
             return
         script = Script(MISS=MISS, device=call.device, **phrases.names)
         variables = write_checks(script, job, phrases)
         if variables is not None:
             _Launch(script, job, variables).write()
             launcher = script.define(f"({', '.join(f'a{index}' for index in range(len(call.op.inputs)))}, out, stream)")
-            self._known = dict([*self._known.items(), (key, launcher)][-_KEPT:])
-            self._latest[0] = tuple(reversed(self._known.values()))
+            self._promote(launcher)
+            self._known = {k: kept for k, kept in [*self._known.items(), (key, launcher)] if kept in self._latest[0]}
+
+    def _promote(self, first: Callable[..., Any]) -> None:
+        self._latest[:] = (
+            (first, *[launcher for launcher in self._latest[0] if launcher is not first][: _KEPT - 1]),
+            first,
+        )
 
     def forget(self) -> None:
-        self._known, self._latest[0] = {}, ()
+        self._known, self._latest[:] = {}, ((), None)
 
 
 class _Launch:

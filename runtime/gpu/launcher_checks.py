@@ -130,6 +130,7 @@ class _Checks:
             self.variables.symbols |= {f"{name}.address": "0" for name in self.op.outputs}
             return {}
         arrays = {name: f"o{index}" for index, name in enumerate(self.op.outputs)}
+        self.script.miss_if("out is None")
         self.script.add(f"[{', '.join(arrays.values())}] = out if type(out) is tuple or type(out) is list else (out,)")
         return arrays
 
