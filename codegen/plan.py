@@ -72,6 +72,11 @@ class Plan:
     prefer: Size
     scratch: tuple[Scratch, ...]
     kernels: tuple[KernelPlan, ...]
+    tuned: bool = False  # if so, `prefer` is the card and the size class that it won on
+
+    @property
+    def settings(self) -> Choices:
+        return {"variant": self.variant, **self.choices}
 
     def __str__(self) -> str:
-        return f"{self.op}[{describe({'variant': self.variant, **self.choices})}] on {self.arch}"
+        return f"{self.op}[{describe(self.settings)}] on {self.arch}"

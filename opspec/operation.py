@@ -17,6 +17,7 @@ from opspec.runtime import host_calls
 from opspec.runtime.arrays.view import HOST
 from opspec.runtime.call import check_call
 from opspec.runtime.gpu import device as gpu
+from opspec.runtime.program import Selector
 from opspec.runtime.reference import run_reference
 from opspec.runtime.runner import Runner, as_result, naming
 from opspec.spec.accuracy import Accuracy
@@ -134,7 +135,8 @@ class Operation(Generic[P]):
             call = check_call(self._declaration, arguments, out, stream)
             target = host_calls.default_backend(announce=False) if call.device == HOST else gpu.get(call.device)
             values = call.values | {"SM_COUNT": target.sm_count}
-            plan = self._runner.selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
+            selector = Selector(self._declaration, self._pins, serving=False)
+            plan = selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
         return "\n".join(compiler.source_text(kernel, self._declaration.folder) for kernel in plan.kernels)
 
 

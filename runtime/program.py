@@ -1,15 +1,20 @@
-"""A plan with its binaries, and the choice between an op's plans."""
+"""A plan with its binaries, and the choice between an op's plans: those of a bundle, tuned ones, declared ones."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
+from opspec.codegen import tuning
+from opspec.codegen.bundle.reader import Bundle
 from opspec.codegen.choices import Choices, describe
 from opspec.codegen.nvrtc import Binary
+from opspec.codegen.origin import build_command
 from opspec.codegen.plan import Plan
 from opspec.codegen.specialisation import plans
-from opspec.errors import ArgumentError
-from opspec.runtime import registry
+from opspec.errors import ArgumentError, CompileError
+from opspec.runtime import records, registry, settings
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, evaluate, show
 
@@ -17,12 +22,12 @@ from opspec.spec.expr import Node, Size, evaluate, show
 @dataclass(frozen=True, eq=False)
 class Program:
     plan: Plan
-    fetch: Callable[[Plan], tuple[Binary, ...]]
+    fetch: Callable[[], tuple[Binary, ...]]
 
     @cached_property
     def binaries(self) -> tuple[Binary, ...]:
         """One for each kernel, fetched or compiled on first use."""
-        return self.fetch(self.plan)
+        return self.fetch()
 
 
 @dataclass(frozen=True)
@@ -31,34 +36,44 @@ class Selection:
     guards: tuple[Size, ...]  # a call with the same choices gets the same program whenever all of these hold
 
 
+Candidate = tuple[Program, Size]  # and the condition on which it is taken
+
+
+@functools.cache
+def _open(folder: Path) -> Bundle:
+    return Bundle(folder)
+
+
+def current_bundle() -> Bundle | None:
+    folder = settings.bundle_folder()
+    return folder and _open(folder)
+
+
 class Selector:
-    """Chooses among an op's variants. `pins` fixes Params, and perhaps the `variant`."""
+    """Chooses among an op's variants. `pins` fixes Params, and perhaps the `variant`; a pinned op is not tuned.
 
-    def __init__(self, op: Declaration, pins: Choices) -> None:
-        self.op, self.pins = op, pins
-        self._candidates: dict[tuple[object, ...], list[Program]] = {}
+    One that is not `serving` takes nothing from a bundle, and records nothing.
+    """
 
-    def candidates(self, choices: Choices, arch: str) -> list[Program]:
-        key = (arch, *choices.values())
-        if key not in self._candidates:
-            self._candidates.setdefault(
-                key, [Program(p, self._fetch) for p in plans(self.op, choices, arch, self.pins)]
-            )
-        return self._candidates[key]
+    def __init__(self, op: Declaration, pins: Choices, serving: bool = True) -> None:
+        self.op, self.pins, self.serving = op, pins, serving
+        self._known: dict[tuple[object, ...], list[Candidate]] = {}
+        self._recorded: set[tuple[Path, Program]] = set()
 
-    def _fetch(self, plan: Plan) -> tuple[Binary, ...]:
-        return tuple(registry.current().binary(plan, kernel, self.op.folder) for kernel in plan.kernels)
+    def forget(self) -> None:
+        """Read the tuning file again."""
+        self._known, self._recorded = {}, set()
 
     def select(self, choices: Choices, arch: str, values: Mapping[str, int]) -> Selection:
         guards: list[Size] = []
-        for program in self.candidates(choices, arch):
-            plan = program.plan
-            condition = plan.when if "variant" in self.pins else Node("and", (plan.when, plan.prefer))
+        for program, condition in self._candidates(choices, arch):
             try:
                 chosen = evaluate(condition, values)
             except ZeroDivisionError:
-                raise ArgumentError(f"variant {plan.variant}'s condition divides by zero: {show(condition)}.") from None
+                variant = program.plan.variant
+                raise ArgumentError(f"variant {variant}'s condition divides by zero: {show(condition)}.") from None
             if chosen:
+                self._record(program)
                 return Selection(program, (*guards, condition))
             guards.append(Node("not", (condition,)))
         pinned = next(variant for variant in self.op.variants if variant.name == self.pins["variant"])
@@ -66,3 +81,56 @@ class Selector:
             f"the pinned variant {pinned.name} cannot take this call on {arch} ({describe(choices)}): "
             f"it needs {show(pinned.when)}."
         )
+
+    def _record(self, program: Program) -> None:
+        if self.serving and (path := settings.record_file()) and (path, program) not in self._recorded:
+            records.note(path, self.op, program.plan)
+            self._recorded.add((path, program))
+
+    def _candidates(self, choices: Choices, arch: str) -> Iterator[Candidate]:
+        """Lazy, so that a call which a bundle serves depends on nothing else."""
+        bundle, known = current_bundle() if self.serving else None, self._known
+        for source in (self._bundled, self._compiled):
+            key = (source.__name__, bundle, arch, *choices.values())
+            if key not in known:
+                known.setdefault(key, source(bundle, choices, arch))
+            yield from known[key]
+
+    def _condition(self, plan: Plan) -> Size:
+        return plan.when if "variant" in self.pins else Node("and", (plan.when, plan.prefer))
+
+    def _bundled(self, bundle: Bundle | None, choices: Choices, arch: str) -> list[Candidate]:
+        """A plan that is correct but not preferred is still better than a compile."""
+        if bundle is None:
+            return []
+        programs = [
+            Program(stored.plan, functools.partial(bundle.binaries, stored))
+            for stored in bundle.find(self.op, choices, arch)
+            if all(stored.plan.settings.get(name, value) == value for name, value in self.pins.items())
+        ]
+        untuned_first = sorted(programs, key=lambda program: program.plan.tuned)
+        preferred = [(p, self._condition(p.plan)) for p in programs if not (self.pins and p.plan.tuned)]
+        return preferred + [(program, program.plan.when) for program in untuned_first]
+
+    def _compiled(self, bundle: Bundle | None, choices: Choices, arch: str) -> list[Candidate]:
+        winners = [] if self.pins else tuning.winners_for(self.op, settings.tuning_file())
+        found = [*tuning.tuned_plans(self.op, choices, arch, winners), *plans(self.op, choices, arch, self.pins)]
+        return [(Program(plan, functools.partial(self._fetch, bundle, plan)), self._condition(plan)) for plan in found]
+
+    def _fetch(self, bundle: Bundle | None, plan: Plan) -> tuple[Binary, ...]:
+        if bundle is not None:
+            held = bundle.architectures(self.op)
+            elsewhere = f" It has {plan.op} only for {', '.join(held)}." if held and plan.arch not in held else ""
+            if not settings.may_compile():
+                raise CompileError(
+                    f"{plan} is not in the bundle {bundle.folder}, and OPSPEC_JIT=0 forbids compiling it.{elsewhere} "
+                    f"Add it to what you build:\n  {build_command(self.op, plan)}"
+                )
+            settings.logger().info("%s is not in the bundle %s.%s", plan, bundle.folder, elsewhere)
+        try:
+            return tuple(registry.current().binary(plan, kernel, self.op.folder) for kernel in plan.kernels)
+        except CompileError as error:
+            if settings.may_compile():
+                raise
+            advice = f"Build a bundle, and set OPSPEC_BUNDLE=DIR:\n  {build_command(self.op, plan)}"
+            raise CompileError(f"{error} {advice}") from None

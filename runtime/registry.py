@@ -28,20 +28,23 @@ class Registry:
         self._key_locks = [threading.Lock() for _ in range(64)]  # threads that want one kernel compile it once
 
     def binary(self, plan: Plan, kernel: KernelPlan, folder: Path) -> Binary:
+        return self.build(plan, kernel, folder, settings.may_compile()).binary
+
+    def build(self, plan: Plan, kernel: KernelPlan, folder: Path, may_compile: bool) -> Build:
         sources = Sources.of(kernel.template, folder)
         key = compiler.build_key(kernel, plan.arch, sources)
         with self._key_locks[int(key[:4], 16) % len(self._key_locks)]:
             build = self._builds.get(key)
             if build is None or not build.is_current(sources):
-                build = self._load_or_compile(key, plan, kernel, folder)
+                build = self._load_or_compile(key, plan, kernel, folder, may_compile)
             with self._table_lock:
                 self._builds[key] = build
                 self._builds.move_to_end(key)
                 if len(self._builds) > _KEPT_IN_MEMORY:
                     self._builds.popitem(last=False)
-        return build.binary
+        return build
 
-    def _load_or_compile(self, key: str, plan: Plan, kernel: KernelPlan, folder: Path) -> Build:
+    def _load_or_compile(self, key: str, plan: Plan, kernel: KernelPlan, folder: Path, may_compile: bool) -> Build:
         label = f"{plan}, {Path(kernel.template).name}"
         stored = self.disk.read(key)
         if stored is not None and stored[1].is_current(Sources.of(kernel.template, folder)):
@@ -51,7 +54,7 @@ class Registry:
         cause = "not in the cache"
         if self.disk.holds(key):
             cause = "an included template changed" if stored else "its cache entry was damaged"
-        if not settings.may_compile():
+        if not may_compile:
             raise CompileError(f"{label} has to be compiled ({cause}), which OPSPEC_JIT=0 forbids.")
         started = time.perf_counter()
         try:

@@ -37,6 +37,29 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(folder))  # noqa: PTH111 - unlike Path's, this does not raise where there is no home
 
 
+def _path(variable: str) -> Path | None:
+    value = os.environ.get(variable, "")
+    return _resolved(value) if value.strip() else None
+
+
+@functools.cache
+def _resolved(value: str) -> Path:
+    """Once, so that a program which changes its working folder keeps its files."""
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111
+
+
+def bundle_folder() -> Path | None:
+    return _path("OPSPEC_BUNDLE")
+
+
+def record_file() -> Path | None:
+    return _path("OPSPEC_RECORD")
+
+
+def tuning_file() -> Path:
+    return _path("OPSPEC_TUNING") or cache_folder() / "tuning.json"
+
+
 def cache_limit() -> int:
     """In bytes."""
     value = os.environ.get("OPSPEC_CACHE_LIMIT_MB", "").strip() or "1024"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli import cache, check, fuzzing, listing, show
+from opspec.cli import build, cache, check, fuzzing, listing, show
 from opspec.errors import ArgumentError, Error
 from opspec.version import VERSION
 
@@ -14,6 +14,7 @@ app.command("list")(listing.run)
 app.command("show")(show.run)
 app.command("check")(check.run)
 app.command("fuzz")(fuzzing.run)
+app.command("build")(build.run)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,0 +1,1 @@
+"""Bundles: kernels that were built ahead of time, with the plans that launch them."""

@@ -1,0 +1,124 @@
+"""The manifest's format. Every later release has to read what an earlier one wrote.
+
+A stored plan holds only what a launch needs, so that it outlives the templates, Params and variants that it came from.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opspec.codegen.choices import Choices
+from opspec.codegen.plan import KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.codegen.sources import Sources
+from opspec.spec.expr import from_json, to_json
+from opspec.spec.formats import FORMATS
+from opspec.templates import ROOT
+
+NAME, FORMAT, VERSION = "manifest.json", "opspec-bundle", 1
+
+Json = Mapping[str, Any]
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def checksum(document: Json) -> str:
+    """Of the content, so that a checkout which changes line endings does no harm."""
+    content = {name: value for name, value in document.items() if name != "checksum"}
+    return digest(json.dumps(content, sort_keys=True).encode())
+
+
+def recipe(plan: Plan) -> str:
+    """A digest of all that the declaration puts into a plan, apart from when it is preferred."""
+    kernels = [
+        [
+            kernel_to_json(k),
+            k.launch_bounds,
+            k.types,
+            k.constants,
+            k.switches,
+            k.texts,
+            [p.c_type for p in k.parameters],
+        ]
+        for k in plan.kernels
+    ]
+    return checksum({"when": to_json(plan.when), "scratch": _scratch_to_json(plan), "kernels": kernels})
+
+
+def own_digests(sources: Sources, names: Iterable[str]) -> dict[str, str | None]:
+    """A digest of each of the user's files, and None for each of opspec's, which an upgrade may change."""
+    return {name: None if sources.path(name) == ROOT / name else sources.digest(name) for name in names}
+
+
+def plan_to_json(plan: Plan, call: Choices) -> dict[str, Any]:
+    return {
+        "variant": plan.variant,
+        "params": {name: value for name, value in plan.choices.items() if name not in call},
+        "tuned": plan.tuned,
+        "when": to_json(plan.when),
+        "prefer": to_json(plan.prefer),
+        "scratch": _scratch_to_json(plan),
+    }
+
+
+def _scratch_to_json(plan: Plan) -> list[Json]:
+    """A fill is the bytes of one element: JSON has no infinity."""
+    fills = [None if s.fill is None else s.format.round(s.fill).tobytes().hex() for s in plan.scratch]
+    return [
+        {"name": s.name, "format": s.format.name, "count": to_json(s.count), "fill": fill}
+        for s, fill in zip(plan.scratch, fills, strict=True)
+    ]
+
+
+def kernel_to_json(kernel: KernelPlan) -> dict[str, Any]:
+    return {
+        "symbol": kernel.symbol,
+        "template": kernel.template.rpartition("/")[2],
+        "grid": [*map(to_json, kernel.grid)],
+        "block": [*map(to_json, kernel.block)],
+        "shared": to_json(kernel.shared),
+        "parameters": [{"name": p.name, "kind": p.kind, **_details(p)} for p in kernel.parameters],
+    }
+
+
+def _details(parameter: Parameter) -> Json:
+    if (layout := parameter.map) is not None:
+        sizes = {"shape": [*map(to_json, layout.shape)], "strides": [*map(to_json, layout.strides)]}
+        tile = {"box": list(layout.box), "swizzle": layout.swizzle}
+        return {"array": layout.array, "format": layout.format.name, **sizes, **tile}
+    if parameter.format is not None:
+        return {"format": parameter.format.name, "count": parameter.count}
+    return {"size": to_json(parameter.size)} if parameter.kind == "size" else {}
+
+
+def plan_from_json(data: Json, op: str, arch: str, call: Choices) -> Plan:
+    conditions = from_json(data["when"]), from_json(data["prefer"])
+    scratch, kernels = tuple(map(_scratch, data["scratch"])), tuple(map(_kernel, data["kernels"]))
+    return Plan(op, data["variant"], arch, {**call, **data["params"]}, *conditions, scratch, kernels, data["tuned"])
+
+
+def _scratch(data: Json) -> Scratch:
+    format = FORMATS[data["format"]]
+    fill = None if data["fill"] is None else np.frombuffer(bytes.fromhex(data["fill"]), format.numpy)[0].item()
+    return Scratch(data["name"], format, from_json(data["count"]), fill)
+
+
+def _kernel(data: Json) -> KernelPlan:
+    geometry = tuple(map(from_json, data["grid"])), tuple(map(from_json, data["block"])), from_json(data["shared"])
+    parameters = tuple(map(_parameter, data["parameters"]))
+    return KernelPlan(data["symbol"], data["template"], parameters, *geometry, (), {}, {}, {}, {})
+
+
+def _parameter(data: Json) -> Parameter:
+    name, kind = data["name"], data["kind"]
+    if kind == "map":
+        shape, strides = (tuple(map(from_json, data[part])) for part in ("shape", "strides"))
+        layout = MapLayout(data["array"], FORMATS[data["format"]], shape, strides, tuple(data["box"]), data["swizzle"])
+        return Parameter(name, kind, "", map=layout)
+    if kind == "scalar":
+        return Parameter(name, kind, "", FORMATS[data["format"]], data["count"])
+    return Parameter(name, kind, "", size=from_json(data.get("size", 0)))

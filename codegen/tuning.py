@@ -1,0 +1,131 @@
+"""Tuning files: which variant and Params won, for a card and a class of sizes."""
+
+import dataclasses
+import functools
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opspec.codegen import documents
+from opspec.codegen.architecture import canonical
+from opspec.codegen.choices import Choices
+from opspec.codegen.documents import Fields
+from opspec.codegen.origin import is_library
+from opspec.codegen.plan import Plan
+from opspec.codegen.settable import call_names, read_choices
+from opspec.codegen.specialisation import plans
+from opspec.errors import ArgumentError, CompileError
+from opspec.spec.declaration import Declaration
+from opspec.spec.expr import Size, substitute
+from opspec.spec.symbols import SM_COUNT
+
+FORMAT, VERSION = "opspec-tuning", 1
+DEFAULTS = Path(__file__).with_name("tuned_defaults.json")  # for the library's ops, after the user's own file
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A card is an architecture and a number of multiprocessors. Whatever is left out matches every call."""
+
+    op: str
+    arch: str
+    multiprocessors: int | None
+    choices: Mapping[str, Any]
+    sizes: Mapping[str, list[int]]  # the least and the most of each dynamic Dim
+    use: Mapping[str, Any]  # the variant and its Params
+    note: str = ""
+    place: str = ""
+
+    @property
+    def scope(self) -> tuple[object, ...]:
+        return self.op, self.arch, self.multiprocessors, self.choices, self.sizes
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "place" and value not in (None, "")}
+
+
+def size_class(size: int) -> list[int]:
+    """From just above one power of two up to the next."""
+    top = 1 << max(size - 1, 0).bit_length()
+    return [0 if top == 1 else top // 2 + 1, top]
+
+
+def load(path: Path) -> tuple[Winner, ...]:
+    """A file that is not there, or is empty, has no entries."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return _load(path, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=8)
+def _load(path: Path, *stamp: int) -> tuple[Winner, ...]:
+    text = documents.read_text(path)
+    if not text.strip():
+        return ()
+    document = documents.parse(text, path)
+    if document.values.get("format") != FORMAT:
+        raise document.fault(f'this is not a tuning file: it lacks "format": "{FORMAT}".')
+    document.check_version(VERSION)
+    entries = document.get("entries", list)
+    for entry in entries:
+        if not isinstance(entry, Fields):
+            raise document.fault(f'"entries" holds {documents.spelling(entry)}, expected only objects.')
+    return tuple(map(_winner, entries))
+
+
+def _winner(entry: Fields) -> Winner:
+    entry.allow("op", "arch", "multiprocessors", "choices", "sizes", "use", "note")
+    sizes = entry.get("sizes", dict, {})
+    for name, span in sizes.items():
+        if not (isinstance(span, list) and [type(end) for end in span] == [int, int] and 0 <= span[0] <= span[1]):
+            raise entry.fault(f"the size {name} is {documents.spelling(span)}, expected [least, most].")
+    try:
+        arch = canonical(entry.get("arch", str).strip())
+    except CompileError as error:
+        raise entry.fault(str(error)) from None
+    scope = entry.get("op", str).strip(), arch, entry.get("multiprocessors", int, None), entry.get("choices", dict, {})
+    return Winner(*scope, sizes, entry.get("use", dict), entry.get("note", str, ""), entry.place)
+
+
+def save(path: Path, winner: Winner) -> None:
+    """Put the winner first, in place of any other with its scope."""
+    path = path.resolve()
+    with documents.writing_in(path.parent):
+        entries = [entry.to_json() for entry in (winner, *(old for old in load(path) if old.scope != winner.scope))]
+        documents.write_whole(path, documents.dump({"format": FORMAT, "version": VERSION, "entries": entries}))
+
+
+def winners_for(op: Declaration, path: Path) -> list[Winner]:
+    return [winner for winner in (*load(path), *(load(DEFAULTS) if is_library(op) else ())) if winner.op == op.name]
+
+
+def tuned_plans(op: Declaration, choices: Choices, arch: str, winners: Sequence[Winner]) -> Iterator[Plan]:
+    """Each winner's plan, preferred only on its card and in its size class. They go ahead of the declared plans."""
+    for winner in winners:
+        if winner.arch != arch:
+            continue
+        try:
+            scope = read_choices(op, winner.choices, call_names(op))
+            pins = read_choices(op, winner.use, [*op.params, "variant"])
+            condition = substitute(_condition(op, winner), {n: v for n, v in choices.items() if isinstance(v, int)})
+        except ArgumentError as error:  # the op may have changed since, which is no reason to stop a program
+            warnings.warn(f"{winner.place}: this entry is not used: {error}", stacklevel=2)
+            continue
+        if scope.items() <= choices.items():
+            for plan in plans(op, choices, arch, pins):
+                prefer = condition if "variant" in pins else condition & plan.prefer
+                yield dataclasses.replace(plan, prefer=substitute(prefer, {}), tuned=True)
+
+
+def _condition(op: Declaration, winner: Winner) -> Size:
+    parts: list[Size] = [] if winner.multiprocessors is None else [winner.multiprocessors == SM_COUNT]
+    for name, (least, most) in winner.sizes.items():
+        if name not in op.dims:
+            raise ArgumentError(f"{op.name} has no size {name}. It has: {', '.join(op.dims)}.")
+        parts += [op.dims[name] >= least, op.dims[name] <= min(most, 2**62)]
+    return functools.reduce(operator.and_, parts, True)

@@ -1,0 +1,196 @@
+"""`opspec build`"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opspec.cli.console import AsJson, Targets, err, print_json
+from opspec.cli.narrowing import narrow
+from opspec.codegen import tuning
+from opspec.codegen.architecture import canonical
+from opspec.codegen.bundle import writer
+from opspec.codegen.bundle.contents import Narrowed, Specialisation, merged, specialisations, unset_sizes
+from opspec.codegen.c import export
+from opspec.codegen.choices import example_size
+from opspec.codegen.compiler import Build
+from opspec.codegen.plan import KernelPlan
+from opspec.codegen.settable import call_names, read_choices, settable
+from opspec.errors import ArgumentError, CompileError, Error
+from opspec.runtime import records, settings
+from opspec.runtime.building import Kernels
+from opspec.spec.declaration import Declaration
+from opspec.testing.targets import find
+
+MAX_KERNELS = 500
+_COUNTED_BEYOND = 1000  # counting a huge build to its end would be slow too
+_EXTRAS = ("cuda", "ptx", "c")
+
+
+def run(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or a bundle to replace.")],
+    targets: Targets = None,
+    arch: Annotated[list[str] | None, typer.Option(help="As sm_90a. Repeat it for several.")] = None,
+    sets: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=V1,V2", help="Narrow a dtype, flag, static size, Param or variant."),
+    ] = None,
+    record: Annotated[
+        list[Path] | None, typer.Option("--from", metavar="FILE", help="Build what OPSPEC_RECORD noted there.")
+    ] = None,
+    emit: Annotated[list[str] | None, typer.Option(metavar="cuda,ptx,c", help="Also write these.")] = None,
+    name: Annotated[str, typer.Option(help="The C library's name, and the prefix of its functions.")] = "opspec",
+    jobs: Annotated[int | None, typer.Option(min=1, help="Compiles at once. The default is one for each core.")] = None,
+    max_kernels: Annotated[int, typer.Option(min=1, help="Refuse to build more than this.")] = MAX_KERNELS,
+    as_json: AsJson = False,
+) -> None:
+    """Compile ops into a bundle, and perhaps a C library. Needs no GPU or driver."""
+    extras, archs, out = _extras(emit), _architectures(arch), out.expanduser()
+    writer.check_destination(out, export.file_names(name) if "c" in extras else ())
+    if record and sets:
+        raise ArgumentError("--from builds exactly what was recorded, so it takes no --set. Edit the record instead.")
+    contents, kernels = _gather(
+        _recorded(record, targets, archs) if record else _chosen(targets, archs, sets), max_kernels
+    )
+    ops = list(dict.fromkeys(entry.op for entry in contents))
+    if "c" in extras:
+        export.check_names(name, ops)
+    tuned = sum(plan.tuned for entry in contents for plan in entry.plans)
+    archs = sorted({entry.arch for entry in contents})
+    if not as_json:
+        counts = f"{_some(len(kernels), 'kernel')} of {_some(len(ops), 'op')} for {', '.join(archs)}"
+        print(f"Building {counts}{f', with {tuned} tuned choices' if tuned else ''}", flush=True)
+    builds = _compile(kernels, jobs or os.cpu_count() or 1)
+    exports = export.files(name, contents, builds) if "c" in extras else {}
+    writer.write(out, contents, builds, exports, "cuda" in extras)
+    if as_json:
+        counted = {"specialisations": len(contents), "kernels": len(kernels), "tuned": tuned}
+        return print_json({"bundle": str(out), "ops": [op.name for op in ops], "architectures": archs, **counted})
+    print(f"Wrote the bundle {out}", *exports, sep="\n  ")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _split(options: Sequence[str] | None) -> list[str]:
+    return [word.strip().lower() for option in options or () for word in option.split(",") if word.strip()]
+
+
+def _extras(emit: Sequence[str] | None) -> list[str]:
+    for word in _split(emit):
+        if word not in _EXTRAS:
+            raise ArgumentError(f"--emit {word}: expected some of {', '.join(_EXTRAS)}.")
+    return _split(emit)
+
+
+def _architectures(names: Sequence[str] | None) -> list[str]:
+    try:
+        return sorted(set(map(canonical, _split(names))))
+    except CompileError as error:
+        raise ArgumentError(f"--arch: {error}") from None
+
+
+def _missing_sizes(op: Declaration, narrowed: Narrowed) -> str:
+    return " ".join(f"--set {name}={example_size(op, name)}" for name in unset_sizes(op, narrowed))
+
+
+def _chosen(targets: Sequence[str] | None, archs: list[str], sets: Sequence[str] | None) -> Iterator[Specialisation]:
+    if not archs:
+        raise ArgumentError("Say which cards to build for, as with --arch sm_90a.")
+    ops = [op._declaration for op in find(targets)]
+    narrowings = list(zip(ops, narrow(ops, sets), strict=True))
+    if lines := [f"\n  {op.name}: {flags}" for op, narrowed in narrowings if (flags := _missing_sizes(op, narrowed))]:
+        raise ArgumentError(f"A size that is compiled in has no value. Add these, with your own sizes:{''.join(lines)}")
+    for op, narrowed in narrowings:
+        for arch in archs:
+            parts = specialisations(op, arch, narrowed, tuning.winners_for(op, settings.tuning_file()))
+            if (first := next(parts, None)) is None:
+                err.print(f"{op.name} is left out for {arch}: it has no kernel for these settings.", soft_wrap=True)
+            else:
+                yield first
+                yield from parts
+
+
+def _recorded(paths: Sequence[Path], targets: Sequence[str] | None, archs: list[str]) -> Iterator[Specialisation]:
+    """An op among the targets stands in for the recorded one of its name, which may have moved."""
+    given = {op.__name__: op._declaration for op in find(targets)} if targets else {}
+    for path in paths:
+        if not path.is_file():
+            raise ArgumentError(f"--from: there is no file {path}.")
+        for entry in records.read(path):
+            try:
+                yield from _of_record(entry, given.get(entry.op) or _locate(entry), archs)
+            except ArgumentError as error:
+                raise Error(f"{entry.place}: {error}") from None
+
+
+def _locate(entry: records.Record) -> Declaration:
+    try:
+        found = [op._declaration for op in find([entry.target]) if op.__name__ == entry.op]
+    except ArgumentError as error:
+        raise ArgumentError(f"{error} If {entry.op} is yours, name its file or module as a target.") from None
+    if not found:
+        raise ArgumentError(f"{entry.target} declares no op named {entry.op}.")
+    return found[0]
+
+
+def _of_record(entry: records.Record, op: Declaration, archs: list[str]) -> Iterator[Specialisation]:
+    """Another architecture takes other variants, so it gets all of them."""
+    choices = read_choices(op, entry.choices, settable(op))
+    if missing := unset_sizes(op, {name: [value] for name, value in choices.items()}):
+        raise ArgumentError(f'"choices" lacks {", ".join(missing)}, which {op.name} compiles in.')
+    if not (archs := archs or ([entry.arch] if entry.arch else [])):
+        raise ArgumentError('it has no "arch", so the build needs --arch.')
+    for arch in archs:
+        kept = [name for name in choices if entry.arch in (arch, None) or name in call_names(op)]
+        narrowed = {name: [choices[name]] for name in kept}
+        parts = list(specialisations(op, arch, narrowed, tuning.winners_for(op, settings.tuning_file())))
+        if not parts:
+            raise ArgumentError(f"{op.name} has no kernel for these choices on {arch}.")
+        yield from parts
+
+
+def _gather(parts: Iterator[Specialisation], limit: int) -> tuple[list[Specialisation], Kernels]:
+    kernels, kept, shares, ops = Kernels(), [], Counter[str](), dict[str, Declaration]()
+    for part in parts:
+        if ops.setdefault(part.op.name, part.op) is not part.op:
+            raise ArgumentError(f"Two ops are named {part.op.name}, and a bundle finds an op by its name.")
+        before = len(kernels)
+        kernels.add(part.plans, part.op.folder)
+        shares[part.op.name] += len(kernels) - before
+        kept.append(part)
+        if len(kernels) > limit + _COUNTED_BEYOND:
+            break
+    if not kept:
+        raise ArgumentError("There is nothing to build with these settings.")
+    if len(kernels) > limit:
+        count = len(kernels) if len(kernels) <= limit + _COUNTED_BEYOND else f"more than {limit + _COUNTED_BEYOND}"
+        largest = ops[shares.most_common(1)[0][0]]
+        names = ", ".join([*largest.dtypes, *largest.switches, "variant"])
+        raise ArgumentError(
+            f"That is {count} kernels, and the limit is {limit}. {largest.name} has the most.\n"
+            f"Name fewer ops, narrow them with --set NAME=VALUE ({names}), or build what a workload uses with "
+            "OPSPEC_RECORD and --from. Or lift the limit with --max-kernels."
+        )
+    return merged(kept), kernels
+
+
+def _compile(kernels: Kernels, threads: int) -> dict[KernelPlan, Build]:
+    """A terminal gets a bar, and a log a line for each tenth."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        task = progress.add_task("Compiling", total=len(kernels))
+
+        def advance() -> None:
+            progress.advance(task)
+            done = int(progress.tasks[0].completed)
+            if not err.is_terminal and 10 * done // len(kernels) > 10 * (done - 1) // len(kernels):
+                err.print(f"  {done}/{len(kernels)}")
+
+        return kernels.build(threads, advance)
