@@ -12,6 +12,8 @@ from opspec.runtime.call import Call
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import download, upload
 from opspec.runtime.packing import fresh_key
+from opspec.spec import compare
+from opspec.spec.accuracy import Sensitivity, Within
 from opspec.spec.arguments import Scalar, Seed, Tensor
 from opspec.spec.symbols import Dim, DType
 
@@ -68,3 +70,18 @@ def run_reference(call: Call) -> dict[str, np.ndarray]:
         else:
             upload(gpu.get(view.device), view, results[name], call.stream)
     return {name: output.format.round(results[name]) for name, output in call.match.outputs.items()}
+
+
+def expectations(call: Call) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
+    """The reference's results, and each element's bound, or None for equal bits."""
+    arguments: dict[str, Any] = reference_arguments(call)
+    expected = evaluate_reference(call, arguments)
+    sensitivities = compare.Sensitivities(lambda moved: evaluate_reference(call, moved), arguments)
+    bounds: dict[str, np.ndarray | None] = dict.fromkeys(expected)
+    for name, result in expected.items():
+        accuracy, format = call.op.compare[name], call.views[name][0].format
+        if isinstance(accuracy, Within):
+            bounds[name] = compare.declared_bound(accuracy, result, format, arguments)
+        elif isinstance(accuracy, Sensitivity) and format.kind == "float":
+            bounds[name] = sensitivities.bound(name, result, format, format_of(accuracy.precision, call.match.choices))
+    return expected, bounds

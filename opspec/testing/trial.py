@@ -5,12 +5,10 @@ import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from opspec.codegen.architecture import canonical, capability
-from opspec.codegen.choices import format_of
 from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
 from opspec.operation import Operation
 from opspec.runtime import host_calls, settings
@@ -19,9 +17,8 @@ from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import Staging
 from opspec.runtime.host_calls import Backend, Simulator
 from opspec.runtime.program import Program
-from opspec.runtime.reference import evaluate_reference, reference_arguments
+from opspec.runtime.reference import expectations
 from opspec.spec import compare
-from opspec.spec.accuracy import Sensitivity, Within
 from opspec.testing.cases import Case
 
 BACKENDS = ("auto", "sim", "gpu", "both")
@@ -119,7 +116,7 @@ class _Trial:
         call = self.call()
         backends = self.backends(call)
         try:
-            expected, bounds = _expectations(call)
+            expected, bounds = expectations(call)
         except Exception as error:  # it is the user's code
             frame = traceback.extract_tb(error.__traceback__)
             own = [f for f in frame if f.filename == call.op.reference.__code__.co_filename] or frame
@@ -177,18 +174,3 @@ class _Trial:
             if mismatch:
                 return Finding("disagreement", f"The simulator differs from the GPU: {mismatch.describe(name)}")
         return None
-
-
-def _expectations(call: Call) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
-    """The reference's results, and each element's bound, or None for equal bits."""
-    arguments: dict[str, Any] = reference_arguments(call)
-    expected = evaluate_reference(call, arguments)
-    sensitivities = compare.Sensitivities(lambda moved: evaluate_reference(call, moved), arguments)
-    bounds: dict[str, np.ndarray | None] = dict.fromkeys(expected)
-    for name, result in expected.items():
-        accuracy, format = call.op.compare[name], call.views[name][0].format
-        if isinstance(accuracy, Within):
-            bounds[name] = compare.declared_bound(accuracy, result, format, arguments)
-        elif isinstance(accuracy, Sensitivity) and format.kind == "float":
-            bounds[name] = sensitivities.bound(name, result, format, format_of(accuracy.precision, call.match.choices))
-    return expected, bounds
