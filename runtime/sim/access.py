@@ -60,10 +60,24 @@ class Span:
     def poke(self, values: np.ndarray) -> None:
         self.region.cells[self.size].put(self.index, values)
 
-    def check_written(self, used: np.ndarray | None = None) -> None:
+    def unwritten_bytes(self) -> np.ndarray | None:
+        """Mask the bytes that were never written, as [thread, byte], or return None if there are none."""
         shadow = self.region.shadow
-        if shadow is not None and not shadow.initialised and (unwritten := shadow.first_unwritten(self, used)):
-            raise self.threads.fault(unwritten[0], f"read of {self._describe(*unwritten)}, which was never written")
+        if shadow is None or shadow.initialised:
+            return None
+        seen = shadow.table("write", self.size).take(self.index, axis=0)
+        return None if np.count_nonzero(seen) == seen.size else (seen == 0).repeat(shadow.granule, axis=1)
+
+    def check_written(self, used: np.ndarray | None = None) -> None:
+        missing = self.unwritten_bytes()
+        if missing is not None and (missing := missing if used is None else missing & used).any():
+            position, byte = divmod(int(missing.argmax()), self.size)
+            raise self.threads.fault(position, f"read of {self.describe(position, byte)}, which was never written")
+
+    def forget(self) -> None:
+        """Count the bytes as never written."""
+        assert self.region.shadow is not None
+        self.region.shadow.table("write", self.size)[self.index] = 0
 
     def read(
         self,
@@ -71,13 +85,15 @@ class Span:
         *,
         strong: bool = False,
         used: np.ndarray | None = None,
+        may_be_unwritten: bool = False,
         agent: int | np.ndarray | None = None,
         pending: bool = False,
     ) -> np.ndarray:
         """Read. `used` masks the bytes that matter. If `pending`, they are unwritable until `finish_read`."""
         shadow = self.region.shadow
         if shadow is not None:
-            self.check_written(used)
+            if not may_be_unwritten:
+                self.check_written(used)
             if self.region.owner != "thread":
                 floor, (actors, mark) = self._floor(), self._stamp(site, strong, agent)
                 if conflict := shadow.conflict_with_read(self, floor, mark, used):
@@ -120,7 +136,7 @@ class Span:
         """Check and record a write, without making it."""
         shadow = self.region.shadow
         if shadow is None:
-            raise self.threads.fault(0, f"write to {self._describe(0)}, which is read-only")
+            raise self.threads.fault(0, f"write to {self.describe(0)}, which is read-only")
         if self.region.owner == "thread":
             shadow.note_write(self, self.threads.ids, 1)
             return
@@ -152,7 +168,7 @@ class Span:
             return c.actor, mark
         return c.actor & ~COLUMN | c.wave.clocks.agent_column(agent), mark | BY_AGENT
 
-    def _describe(self, position: int, byte: int = 0) -> str:
+    def describe(self, position: int, byte: int = 0) -> str:
         region = self.region
         return region.describe(
             int(self.index[position]) * self.size % region.stride + byte - region.start + region.origin
@@ -160,7 +176,7 @@ class Span:
 
     def _race(self, verb: str, conflict: Conflict | tuple[int, int, str]) -> ThreadFault:
         position, stamp, earlier = conflict
-        launch, place = self.threads.wave.launch, self._describe(position)
+        launch, place = self.threads.wave.launch, self.describe(position)
         site = launch.timeline.site(stamp)
         if stamp >= BY_AGENT:
             cause = f"the asynchronous {earlier} at {site.location} (`{site.opcode}`) has not been waited for"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opspec.runtime.sim.formats import bits_of
-from opspec.runtime.sim.syntax import members
+from opspec.runtime.sim.syntax import Instruction, members
 
 if TYPE_CHECKING:
     from opspec.runtime.sim.access import Pointers
@@ -26,9 +26,9 @@ _MAX_DEPTH = 8
 class ThreadFault(Exception):
     """Raised by a step. The scheduler adds the line, the block and the thread, and raises `KernelFault`."""
 
-    def __init__(self, message: str, thread: int) -> None:
+    def __init__(self, message: str, thread: int, site: Instruction | None = None) -> None:
         super().__init__(message)
-        self.thread = thread
+        self.thread, self.site = thread, site
 
 
 class Cohort(dict[int | str, np.ndarray]):

@@ -49,7 +49,7 @@ class Region:
         self.origin = start - start % WIDEST  # the address of data[0]
         self.stride = padded_size(start, size)
         self.owner = owner
-        self.data = np.zeros(copies * self.stride, np.uint8) if data is None else data
+        self.data = np.full(copies * self.stride, 0 if initialised else 0xFF, np.uint8) if data is None else data
         self.cells = {width: self.data.view(dtype) for width, dtype in RAW.items()}
         self.shadow = Shadow(len(self.data), initialised) if writable else None
         self.gaps: np.ndarray | None = None  # for a strided array, 0 at each byte between its elements

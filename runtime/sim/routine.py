@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim import instructions  # noqa: F401 (fills the table)
 from opspec.runtime.sim.accumulators import accumulator_registers, watched
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
 from opspec.runtime.sim.flow import Node
+from opspec.runtime.sim.instructions.atomic import guessed_registers
 from opspec.runtime.sim.region import PARAM, Layout, segment_start
 from opspec.runtime.sim.syntax import Function, Instruction, Operand, Symbol, Variable, Vector, members
 from opspec.runtime.sim.table import Gate, Step, lookup
+from opspec.runtime.sim.unwritten import checked_guard, followed
 
 if TYPE_CHECKING:
     from opspec.runtime.sim.module import Module
@@ -52,6 +53,7 @@ class Routine:
         self.base = len(kernel.register_dtypes)
         kernel.register_dtypes += function.registers
         self.accumulators = accumulator_registers(function)
+        self.guesses = guessed_registers(function)
         self._locals = bound
         self.blocks = [Block(self, node) for node in kernel.module.flow(function)]
 
@@ -99,8 +101,18 @@ class Block:
 
     @cached_property
     def steps(self) -> list[Step]:
+        return self._decode_all(follow=False)
+
+    @cached_property
+    def following_steps(self) -> list[Step]:
+        """The steps for a wave in which some register holds a value that was never written."""
+        return self._decode_all(follow=True)
+
+    def _decode_all(self, follow: bool) -> list[Step]:
         body = self.node.instructions[: -1 if self.node.transfer else None]
-        return [self._decode(*item) for item in zip(body, self.node.live_after(), self.node.effects, strict=False)]
+        return [
+            self._decode(*item, follow) for item in zip(body, self.node.live_after(), self.node.effects, strict=False)
+        ]
 
     @cached_property
     def last_uses(self) -> list[list[int]]:
@@ -140,7 +152,7 @@ class Block:
             raise Unsupported("arguments in registers")
         return [self.routine.address_of(variable) for variable in variables if variable]
 
-    def _decode(self, instruction: Instruction, live_after: int, effects: tuple[int, int, int]) -> Step:
+    def _decode(self, instruction: Instruction, live_after: int, effects: tuple[int, int, int], follow: bool) -> Step:
         definition = lookup(instruction.opcode)
         decoder = Decoder(instruction, definition.mnemonic if definition else "", self.routine, live_after)
         try:
@@ -153,8 +165,12 @@ class Block:
             step = _refusal(lacking(instruction, error))
         if accumulators := self.routine.accumulators:
             step = watched(step, instruction, *((side & accumulators) << self.routine.base for side in effects[:2]))
+        if follow:
+            step = followed(Decoder(instruction, decoder.mnemonic, self.routine, live_after), step, *effects[:2])
         if instruction.guard:
-            return _guarded(step, decoder.source(instruction.guard, "pred"), members(effects[1] << self.routine.base))
+            guard = decoder.source(instruction.guard, "pred")
+            guard = checked_guard(decoder, guard) if follow else guard
+            return _guarded(step, guard, members(effects[1] << self.routine.base))
         return step
 
 

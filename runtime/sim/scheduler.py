@@ -9,7 +9,7 @@ import numpy as np
 
 from opspec.errors import KernelFault
 from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.decoder import Unsupported
+from opspec.runtime.sim.decoder import Decoder, Unsupported
 from opspec.runtime.sim.divergence import lies_beyond
 from opspec.runtime.sim.instructions.barrier import is_block_barrier
 from opspec.runtime.sim.phases import Mbarriers
@@ -17,7 +17,7 @@ from opspec.runtime.sim.rendezvous import rendezvous
 from opspec.runtime.sim.routine import MAX_CALL_DEPTH, Block, lacking
 from opspec.runtime.sim.syntax import Instruction, Symbol, members
 from opspec.runtime.sim.system_calls import SYSTEM_CALLS
-from opspec.runtime.sim.table import Step
+from opspec.runtime.sim.unwritten import FirstUnwrittenRead, check_decision
 from opspec.runtime.sim.wave import Wave
 
 _POSITION = attrgetter("position")
@@ -64,7 +64,7 @@ class Scheduler:
                     _join(ready, block, c)
             wave.finish()
         except ThreadFault as fault:
-            raise self._fault(self.site, fault.thread, str(fault)) from None
+            raise self._fault(fault.site or self.site, fault.thread, str(fault)) from None
 
     def _run_block(self, block: Block, c: Cohort) -> None:
         self.site = block.first
@@ -81,16 +81,17 @@ class Scheduler:
                     return
                 if isinstance(passing, np.ndarray) and count < len(passing):
                     c, self.parked[block] = c.split(passing, block.live)
-        self._execute(block, c, block.steps)
+        self._execute(block, c)
 
-    def _execute(self, block: Block, c: Cohort, steps: list[Step]) -> None:
+    def _execute(self, block: Block, c: Cohort, start: int = 0) -> None:
         wave, node = self.wave, block.node
         if node.polls:
             self._version_at_head[block] = wave.version
         self.visited.add(block)
+        steps = block.following_steps if wave.follows_marks else block.steps
         try:
-            if c.size < _LARGE_COHORT:
-                for step in steps:
+            if c.size < _LARGE_COHORT or start:
+                for step in steps[start:] if start else steps:
                     step(c)
             else:
                 for step, dead in zip(steps, block.last_uses, strict=False):
@@ -100,9 +101,15 @@ class Scheduler:
         except ThreadFault:
             self.site = node.instructions[steps.index(step)]
             raise
+        except FirstUnwrittenRead:
+            wave.follows_marks = True
+            self._execute(block, c, steps.index(step))
+            return
         c.dirty |= block.writes
         wave.steps += len(node.instructions)
         self.site = block.last
+        if wave.follows_marks and node.transfer:
+            check_decision(Decoder(block.last, "", block.routine, 0), c)
         self._transfer(block, c)
 
     def _transfer(self, block: Block, c: Cohort) -> None:
@@ -181,7 +188,7 @@ class Scheduler:
             raise self._stuck()
         self.wave.version += 1
         for block, c in met:
-            self._execute(block, c, [lambda c: None, *block.steps[1:]])
+            self._execute(block, c, start=1)
 
     def _state(self) -> list[object]:
         """Return all that decides what the waiting threads do next, given that memory stays as it is."""

@@ -56,18 +56,6 @@ class Shadow:
             self.stamps[name] = np.zeros(self.size // self.granule, np.int64)
         return self.stamps[name].reshape(-1, size // self.granule)
 
-    def first_unwritten(self, span: Span, used: np.ndarray | None) -> tuple[int, int] | None:
-        """Return the position in the span, and the byte in the access, of a read of something never written."""
-        seen = self.table("write", span.size).take(span.index, axis=0)
-        if np.count_nonzero(seen) == seen.size:
-            return None
-        missing = (seen == 0).repeat(self.granule, axis=1)
-        if span.region.owner == "thread":  # the compiler copies structures whole, with their padding
-            missing &= missing.all(axis=1, keepdims=True)
-        if used is not None:
-            missing &= used
-        return divmod(int(missing.argmax()), span.size) if missing.any() else None
-
     def conflict_with_read(self, span: Span, floor: int, mark: int, used: np.ndarray | None) -> Conflict | None:
         if self.latest_write < floor:
             return None

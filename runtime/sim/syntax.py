@@ -67,7 +67,7 @@ def source_name(symbol: str) -> str:
         for match in re.finditer(r"\d+", symbol):
             for start in range(match.start(), match.end()):
                 end = match.end() + int(symbol[start : match.end()])
-                if match.end() < end <= len(symbol) and re.fullmatch(r"E?(_\d+)?", symbol[end:]):
+                if match.end() < end <= len(symbol) and re.fullmatch(r"E?(_\d+)?(_\$_\d+)*", symbol[end:]):
                     return symbol[match.end() : end]
     return symbol
 

@@ -12,7 +12,7 @@ from opspec.runtime.sim.decoder import Decoder, interleave
 from opspec.runtime.sim.formats import F32_TINY, bits_of, decode, encode, flush
 from opspec.runtime.sim.instructions.compare import select
 from opspec.runtime.sim.instructions.movement import bits_source, take_ordering
-from opspec.runtime.sim.syntax import DTYPES, RAW
+from opspec.runtime.sim.syntax import DTYPES, RAW, Function, Vector, registers_in
 from opspec.runtime.sim.table import Step, instruction
 
 _Update = Callable[..., np.ndarray]
@@ -28,6 +28,21 @@ _UPDATES: dict[str, _Update] = {
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "cas": lambda old, expected, new: select(new, old, old == expected),
 }
+
+
+def guessed_registers(function: Function) -> int:
+    """Return the set of registers that a compare-and-swap expects to find.
+
+    A loop of them may start from a plain load, which is no race: a stale value costs only one more try.
+    """
+    found = 0
+    for item in function.body:
+        if item.opcode.startswith("atom") and ".cas" in item.opcode:
+            found |= registers_in(item.operands[2])
+    moves = [item.operands for item in function.body if found and item.opcode.startswith(("mov.", "cvt."))]
+    while fresh := [source for to, source, *_ in moves if registers_in(to) & found and registers_in(source) & ~found]:
+        found |= registers_in(Vector(tuple(fresh)))
+    return found
 
 
 def _on_halves(operation: str, name: str) -> _Update:

@@ -20,6 +20,7 @@ from opspec.runtime.sim.instructions.warp import whole_warp_gate
 from opspec.runtime.sim.table import Step, instruction
 
 _RECENT_FRAGMENTS = 24
+_F32_PRECISION = np.int64(-1 << 29)  # the bits of a float64 that a float32 keeps
 # The elements in registers, in order, as float32 or float64. Both hold any of them exactly.
 ELEMENTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "f16": lambda bits: decode(bits.view(np.uint16), "f16"),
@@ -109,13 +110,22 @@ def fragment_reader(sources: list[Source], name: str, rows: int) -> Callable[[Co
     return read
 
 
+def sums_to_registers(total: np.ndarray, result: str, saturating: bool) -> np.ndarray:
+    """Turn sums, as [column pair and row half, column % 2, thread], into registers."""
+    if result == "f32":  # tensor cores truncate, which biases long sums toward zero
+        return (total.view(np.int64) & _F32_PRECISION).view(np.float64).astype(np.float32)
+    if result == "f16":
+        return encode(total.swapaxes(1, 2).astype(np.float32).ravel(), "f16").view(np.uint32)
+    return (total.clip(-(2**31), 2**31 - 1) if saturating else total).astype(np.int64).astype(np.int32)
+
+
 @instruction("mma.sync.aligned", gate=whole_warp_gate)
 def _multiply_matrices(op: Decoder) -> Step:
     shape = re.fullmatch(r"m(8|16)n8k(\d+)", op.need(*(word for word in op.modifiers if word.startswith("m"))))
     if not shape or [op.need("row", "col"), op.need("row", "col")] != ["row", "col"]:
         raise Unsupported
     result, a_type, b_type, c_type = (op.need(*ELEMENTS) for _ in range(4))
-    rows, saturating, bits = int(shape[1]), op.take("satfinite"), "b64" if result == "f64" else "b32"
+    rows, saturating, bits = int(shape[1]), bool(op.take("satfinite")), "b64" if result == "f64" else "b32"
     if (a_type == "f16" and rows == 8) or result != c_type:
         raise Unsupported
     op.take("rn")
@@ -135,14 +145,10 @@ def _multiply_matrices(op: Decoder) -> Step:
             for k in range(a.shape[2]):
                 x, y = (spread(factor).ravel() for factor in np.broadcast_arrays(a[:, :, k, None], b[:, None, k]))
                 total = fma64(x, y, total.ravel())
+        elif a_type in ("e4m3", "e5m2") and result == "f32":  # an H100 adds these outside its tensor cores
+            total = (spread(a @ b) + total).astype(np.float32)
         else:
-            total = spread(a @ b) + total
-        if result == "f32":
-            total = total.astype(np.float32)
-        elif result == "f16":
-            total = encode(total.swapaxes(1, 2).astype(np.float32).ravel(), "f16").view(np.uint32)
-        elif result == "s32":
-            total = (total.clip(-(2**31), 2**31 - 1) if saturating else total).astype(np.int64).astype(np.int32)
+            total = sums_to_registers(spread(a @ b) + total, result, saturating)
         for write, values in zip(targets, np.ascontiguousarray(total).reshape(len(targets), -1), strict=True):
             write(c, values)
         c.wave.clocks.converge(c)

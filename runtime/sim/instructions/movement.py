@@ -8,8 +8,9 @@ from opspec.runtime.sim.access import gather, locate, share
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Source, Unsupported, interleave
 from opspec.runtime.sim.region import PARAM, SEGMENT_BITS, WINDOWS
-from opspec.runtime.sim.syntax import DTYPES, RAW, Address, Operand, Register, Symbol, Variable, Vector
+from opspec.runtime.sim.syntax import DTYPES, RAW, Address, Operand, Register, Symbol, Variable, Vector, registers_in
 from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.unwritten import note_read
 
 _STRONG = ("volatile", "relaxed", "acquire", "release")
 
@@ -72,6 +73,7 @@ def _load(op: Decoder) -> Step:
     space, (name, size), (order, scope) = op.take_space(), _take_shape(op), take_ordering(op)
     op.take("nc")
     strong = bool(order) | (op.take("ca", "cg", "cs", "lu", "cv") == "cv")
+    strong |= bool(registers_in(op.operands[0]) & op.routine.guesses)
     targets, dtype, site = op.targets(0, name), RAW[DTYPES[name].itemsize], op.instruction
     if parameter := _kernel_parameter(op, size):
         variable, start = parameter
@@ -82,12 +84,20 @@ def _load(op: Decoder) -> Step:
 
         return load_parameter
     base, offset = op.pointers(1)
-    needed = [op.is_used(item) for item in op.items(0)]  # the compiler widens loads past what the source reads
+    # The compiler widens loads past what the source reads.
+    keys = [op.key(item) if isinstance(item, Register) and op.is_used(item) else None for item in op.items(0)]
+    needed = [key is not None for key in keys]
     used = np.repeat(needed, dtype.itemsize) if any(needed) and not all(needed) else None
 
     def load(c: Cohort) -> None:
         spans = locate(c, space, base(c), size, "read", offset)
-        values = gather(c, spans, [span.read(site, strong=strong, used=used) for span in spans])
+        parts = []
+        for span in spans:
+            lenient = span.region.owner != "grid" and not order
+            if lenient and (missing := span.unwritten_bytes()) is not None:
+                note_read(span, site, keys, missing, hoisted=len(base(c).values) == 1)
+            parts.append(span.read(site, strong=strong, used=used, may_be_unwritten=lenient))
+        values = gather(c, spans, parts)
         if strong:
             c.wave.clocks.observe(c, scope == "gpu" and spans[0].region.owner == "grid")
         if len(targets) == 1:

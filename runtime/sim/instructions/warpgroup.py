@@ -18,8 +18,7 @@ from opspec.runtime.sim.access import gather, locate
 from opspec.runtime.sim.accumulators import PRODUCT, Products
 from opspec.runtime.sim.cohort import Cohort
 from opspec.runtime.sim.decoder import Decoder, Unsupported
-from opspec.runtime.sim.formats import encode
-from opspec.runtime.sim.instructions.matrix import ELEMENTS, fragment_reader
+from opspec.runtime.sim.instructions.matrix import ELEMENTS, fragment_reader, sums_to_registers
 from opspec.runtime.sim.instructions.proxy import require_fence
 from opspec.runtime.sim.syntax import Register, Vector
 from opspec.runtime.sim.table import Gate, Step, instruction
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 Matrices = Callable[[Cohort], np.ndarray]  # [warpgroup, m or n, k]
 _SWIZZLES = (0, 128, 64, 32)
 _REGISTER_FILE = 1 << 16
-_F32_PRECISION = np.int64(-1 << 29)  # the bits of a float64 that a float32 keeps
 
 
 def _warpgroup_gate(op: Decoder) -> Gate:
@@ -98,15 +96,6 @@ def _flag(op: Decoder, position: int) -> Callable[[Cohort], np.ndarray]:
     return lambda c: read(c) != 0
 
 
-def _rounded(total: np.ndarray, result: str, saturating: bool) -> np.ndarray:
-    """Turn sums, as [column pair and row half, column % 2, thread], into registers."""
-    if result == "f32":  # tensor cores truncate, which biases long sums toward zero
-        return (total.view(np.int64) & _F32_PRECISION).view(np.float64).astype(np.float32)
-    if result == "f16":
-        return encode(total.swapaxes(1, 2).astype(np.float32).ravel(), "f16").view(np.uint32)
-    return (total.clip(-(2**31), 2**31 - 1) if saturating else total).astype(np.int64).astype(np.int32)
-
-
 @instruction(f"{PRODUCT}.sync.aligned", first="updated", gate=_warpgroup_gate)
 def _multiply(op: Decoder) -> Step:
     shape = re.fullmatch(r"m64n(\d+)k\d+", op.need(*(word for word in op.modifiers if word.startswith("m"))))
@@ -134,7 +123,7 @@ def _multiply(op: Decoder) -> Step:
             held = ELEMENTS[result](np.concatenate([c.full(addend(c)) for addend in addends]))
             held = held.reshape(-1, c.size, 2).swapaxes(1, 2) if result == "f16" else held.reshape(total.shape)
             total += held if adding.all() else np.where(adding, held, 0)
-        c.update(zip(keys, _rounded(total, result, saturating).reshape(len(keys), -1), strict=True))
+        c.update(zip(keys, sums_to_registers(total, result, saturating).reshape(len(keys), -1), strict=True))
         c.wave.state(Products).issue(c, keys)
         c.wave.clocks.converge(c)
 

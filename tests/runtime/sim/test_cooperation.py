@@ -204,3 +204,11 @@ def test_lanes_may_meet_from_different_branches():
 
 def test_a_loop_may_wait_for_the_clock():
     same(run("for (auto start = clock64(); clock64() - start < 30000;) {} out[t] = 1;", out=ints(32)), 1)
+
+
+def test_a_compare_and_swap_loop_may_start_from_a_plain_load():
+    body = """
+    int old = *(int*)io, guess;
+    do old = atomicCAS((int*)io, guess = old, __float_as_int(__int_as_float(old) + i)); while (old != guess);"""
+    run(body, grid=2, block=20, io=(io := floats(1)))
+    assert io[0] == 39 * 20
