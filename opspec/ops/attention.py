@@ -101,8 +101,8 @@ def _compare(top_k: Any, **inputs: Any) -> AttentionReport:
     if not (figures.size and np.isfinite(figures).all()):
         _require_finite(inputs)
         _explain(figures)
-    columns = (figures if grouped else figures[..., 0, :]).T[: len(FIELDS)]
-    return AttentionReport(*(column.T for column in columns), grouped)
+    columns = (figures if grouped else figures[..., 0, :]).T
+    return AttentionReport(**{name: columns[i].T for i, name in enumerate(FIELDS)}, grouped=grouped)
 
 
 def _is_grouped(query: tuple[int, ...], keys: tuple[int, ...]) -> bool:

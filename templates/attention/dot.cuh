@@ -11,6 +11,7 @@ struct Queries {
 
   __forceinline__ Queries(const F* rows, int members, int width) : rows(rows), members(members), width(width) {
     if constexpr (STAGED) {
+#pragma unroll 1
       for (int i = threadIdx.x; i < (width + STEP - 1) / STEP * 4 * TEAM; i += THREADS) {
         const int step = i / (4 * TEAM), lane = i % (4 * TEAM);
         const Part part = load(lane / 4, step * STEP + lane % 4 * WIDTH);

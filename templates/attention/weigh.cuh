@@ -49,6 +49,7 @@ __forceinline__ void weigh_values(Workspace& shared, const Stretch& work, const 
       if (2 * down + i < work.members) shared.sums[warp][2 * down + i][across * WIDTH + j] = sums[j][i];
   }
   __syncthreads();
+#pragma unroll 1
   for (int i = threadIdx.x; i < work.members * kinds * STRIPE; i += THREADS) {
     const int kind = i / STRIPE % kinds, whose = i / STRIPE / kinds, target = first_column + kind / SIDES * STRIPE + i % STRIPE;
     double sum = 0.0;
