@@ -147,6 +147,8 @@ def judge(task: tuple[int, Mutant, list[str], int]) -> dict[str, object]:
 def run(options: argparse.Namespace) -> list[dict[str, object]]:
     """Judge mutants in order until enough of them have compiled."""
     rows: list[dict[str, object]] = []
+    kept = json.loads(options.json.read_text()) if options.resume and options.json.exists() else []
+    earlier = {(row["number"], row["after"]): row for row in kept}
     finished: SimpleQueue[dict[str, object] | BaseException] = SimpleQueue()
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         drawn = enumerate(mutants(hosts_by_line(options.targets, pool), options.seed))
@@ -155,7 +157,10 @@ def run(options: argparse.Namespace) -> list[dict[str, object]]:
         def start(count: int) -> int:
             chosen = list(itertools.islice(tasks, count))
             for task in chosen:
-                pool.apply_async(judge, (task,), callback=finished.put, error_callback=finished.put)
+                if (row := earlier.get((task[0], task[1].after.strip()))) is not None:
+                    finished.put(row)
+                else:
+                    pool.apply_async(judge, (task,), callback=finished.put, error_callback=finished.put)
             return len(chosen)
 
         running = start(options.count)
@@ -165,6 +170,8 @@ def run(options: argparse.Namespace) -> list[dict[str, object]]:
                 raise row
             print("{number:4} {result:10} {cases:4} cases {seconds:5} s  {place}  {after}".format(**row), flush=True)
             rows.append(row)
+            if options.json and len(rows) >= len(kept):
+                options.json.write_text(json.dumps(rows, indent=1) + "\n")
             running += start(row["result"] == "compile") - 1
     return sorted(rows, key=lambda row: int(str(row["number"])))
 
@@ -176,12 +183,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="write every mutant and its result here")
+    parser.add_argument("--resume", action="store_true", help="keep the results that an interrupted run left in --json")
     options = parser.parse_args()
+    if options.resume and not options.json:
+        parser.error("--resume needs --json")
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(OPSPEC_CACHE_DIR=cache, HYPOTHESIS_STORAGE_DIRECTORY=cache, OPENBLAS_NUM_THREADS="1")
         rows = run(options)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1) + "\n")
     counted = [row for row in rows if row["result"] != "compile"]
     missed = [row for row in counted if row["result"] in ("survived", "false alarm")]
     for row in missed:
