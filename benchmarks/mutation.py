@@ -5,6 +5,7 @@
 Each mutant is one small edit to one line of an op family's templates, drawn evenly from five kinds. It gets the cases
 of a default `opspec fuzz` run of each op that includes the line, on the variants that include it. A mutant that does
 not compile is replaced by the next one. A catch counts only if the same case passes without the edit.
+A survivor is marked "same PTX" if the compiler erased the edit; it still counts as a miss.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from opspec.operation import Operation
+from opspec.runtime import registry
 from opspec.templates import ROOT
 from opspec.testing.coverage import Line, code_lines, rendered_lines
 from opspec.testing.fuzzer import Options, search
@@ -58,6 +60,8 @@ EDITS: dict[str, tuple[str, Callable[[re.Match[str]], str]]] = {
 }
 _NOT_CODE = re.compile(r'^\s*#.*|static_assert.*|\{\{.*?\}\}|"[^"]*"')
 _ARRAY_DECLARATION = re.compile(r"^\s*(?!return|else|const auto&)[\w:<>, ]+[ *&]\w+\[[^=]*(?:;|= \{.*)\s*$")
+
+_POSITIONS = re.compile(r"^\s*(?:\.loc|\.file|//).*\n", re.MULTILINE)
 
 Host = tuple[int, str, str]  # an op's place among the targets, a variant and an architecture
 
@@ -110,7 +114,7 @@ def mutants(hosts: dict[Line, list[Host]], seed: int) -> Iterator[Mutant]:
 
 
 def verdict(mutant: Mutant, ops: list[Operation], seed: int) -> tuple[str, int]:
-    """The kind of finding or "survived", and how many cases ran."""
+    """The kind of finding, "survived" or "same PTX", and how many cases ran."""
     cases = 0
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(shutil.copytree(ROOT, Path(temporary) / "templates"))
@@ -125,7 +129,22 @@ def verdict(mutant: Mutant, ops: list[Operation], seed: int) -> tuple[str, int]:
             if report.failure:
                 false_alarm = run_case(ops[index], report.failure.case, venue).finding
                 return "false alarm" if false_alarm else report.failure.kind, cases
-    return "survived", cases
+        return "same PTX" if all(
+            same_ptx(ops[host[0]], folder, *host[1:], seed) for host in mutant.hosts
+        ) else "survived", cases
+
+
+def same_ptx(op: Operation, folder: Path, variant: str, arch: str, seed: int) -> bool:
+    """Whether the compiler erases the edit from the first specialisations that the fuzzer tries."""
+    declaration = op._declaration
+    chosen = next(candidate for candidate in declaration.variants if candidate.name == variant)
+    sampler = Sampler(declaration, chosen, arch, Venue("sim", arch).sm_counts, {}, seed)
+    for plan in (specialisation.plan for specialisation in itertools.islice(iter(sampler.take, None), 3)):
+        for kernel in plan.kernels:
+            edited, original = (registry.current().binary(plan, kernel, place).ptx for place in (folder, ROOT))
+            if _POSITIONS.sub("", edited) != _POSITIONS.sub("", original):
+                return False
+    return True
 
 
 def judge(task: tuple[int, Mutant, list[str], int]) -> dict[str, object]:
@@ -191,7 +210,7 @@ def main() -> None:
         os.environ.update(OPSPEC_CACHE_DIR=cache, HYPOTHESIS_STORAGE_DIRECTORY=cache, OPENBLAS_NUM_THREADS="1")
         rows = run(options)
     counted = [row for row in rows if row["result"] != "compile"]
-    missed = [row for row in counted if row["result"] in ("survived", "false alarm")]
+    missed = [row for row in counted if row["result"] in ("survived", "same PTX", "false alarm")]
     for row in missed:
         print("\n{result}: {place}\n- {before}\n+ {after}".format(**row))
     totals, misses = (Counter(row["kind"] for row in group) for group in (counted, missed))

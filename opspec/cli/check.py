@@ -6,6 +6,10 @@ from rich.table import Table
 from opspec.cli.console import AsJson, Targets, err, out, print_json
 from opspec.cli.narrowing import narrow
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, over_ops
+from opspec.codegen.bundle.reader import Bundle
+from opspec.errors import Error
+from opspec.runtime.program import current_bundle
+from opspec.spec.declaration import Declaration
 from opspec.testing.checks import check
 from opspec.testing.fuzzer import Options
 from opspec.testing.report import Report
@@ -21,15 +25,19 @@ def run(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare each op with its reference on a few fixed cases."""
-    venue = Venue.of(backend, arch)
-    narrowed = narrow([op._declaration for op in find(targets)], settings)
-    options = [Options(venue, narrowed=allowed) if all(allowed.values()) else None for allowed in narrowed]
+    """Compare each op with its reference on a few fixed cases. With OPSPEC_BUNDLE, check the bundle's kernels."""
+    venue, bundle = Venue.of(backend, arch), current_bundle()
+    ops = [op._declaration for op in find(targets)]
+    present = ops if bundle is None else _held(bundle, ops, venue.arch, all_needed=bool(targets))
+    options = [
+        Options(venue, narrowed=allowed) if all(allowed.values()) and op in present else None
+        for op, allowed in zip(ops, narrow(ops, settings), strict=True)
+    ]
     reports = []
     with err.status("Checking") as status:
         for report in over_ops(check, targets, options, jobs):
             reports.append(report)
-            status.update(f"Checked {len(reports)} of {len(options)} ops")
+            status.update(f"Checked {len(reports)} of {len(present)} ops")
     failed = [report for report in reports if report.failure]
     if as_json:
         print_json([report.to_json() for report in reports])
@@ -37,9 +45,22 @@ def run(
         out.print(_table(reports))
         for report in failed:
             print(f"\n{report.failure}")
-        print(f"\n{len(reports) - len(failed)} of {len(reports)} ops match their references on {venue}.")
+        origin = "" if bundle is None else f" in the bundle {bundle.folder}"
+        print(f"\n{len(reports) - len(failed)} of {len(reports)} ops{origin} match their references on {venue}.")
     if failed:
         raise typer.Exit(1)
+
+
+def _held(bundle: Bundle, ops: list[Declaration], arch: str, all_needed: bool) -> list[Declaration]:
+    bundle.verify()
+    held = [op for op in ops if arch in bundle.architectures(op)]
+    if not held or (all_needed and held != ops):
+        lacking = [op for op in ops if op not in held]
+        names = ", ".join(op.name for op in lacking) if all_needed else "any library op"
+        others = sorted({other for op in lacking for other in bundle.architectures(op)})
+        advice = f"It has {', '.join(others)}: pass --arch." if others else "Name the ops that it was built from."
+        raise Error(f"The bundle {bundle.folder} has no {arch} kernels for {names}. {advice}")
+    return held
 
 
 def _table(reports: list[Report]) -> Table:

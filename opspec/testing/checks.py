@@ -1,17 +1,20 @@
-"""A quick check of an op: a few fixed cases, which need only kernels that a plain call would use."""
+"""A quick check of an op: a few fixed cases, which need only kernels that a plain call or a bundle has."""
 
 import dataclasses
 import time
 from collections.abc import Iterator
 
-from opspec.codegen.choices import call_choices
+from opspec.codegen.choices import Choices, call_choices
+from opspec.codegen.plan import Plan
 from opspec.codegen.specialisation import plans
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
+from opspec.runtime.program import current_bundle
 from opspec.testing.cases import Case
 from opspec.testing.fuzzer import Options
 from opspec.testing.report import Failure, Report
 from opspec.testing.sizes import Sizes
+from opspec.testing.strategies import fitted
 from opspec.testing.trial import run_case
 
 _ROUND, _RAGGED = 128, 37
@@ -23,7 +26,9 @@ def check(op: Operation, options: Options) -> Report:
     pinnable = (*op._declaration.params, "variant")
     op = op.specialize(**{name: values[0] for name, values in options.narrowed.items() if name in pinnable})
     report = Report(op.__name__, venue.backend, venue.arch, 0, {})
-    for case in _fixed_cases(op, options):
+    bundle = current_bundle()
+    stored = None if bundle is None else bundle.plans(op._declaration, venue.arch)
+    for case in _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored):
         outcome = run_case(op, case, venue)
         report.count(outcome)
         if outcome.finding:
@@ -35,20 +40,42 @@ def check(op: Operation, options: Options) -> Report:
     return report
 
 
-def _fixed_cases(op: Operation, options: Options) -> Iterator[Case]:
+def _usual_cases(op: Operation, options: Options) -> Iterator[Case]:
     """Round sizes with the first dtypes and every option off; ragged ones with the last dtypes and every option on."""
     declaration, venue = op._declaration, options.venue
     every = list(call_choices(declaration, options.narrowed))
-    sm_count, variant = venue.sm_counts[0], op._pins.get("variant")
     for wish, ordered in ((_ROUND, every), (_RAGGED, every[::-1])):
         usable = ((choices, plans(declaration, choices, venue.arch, op._pins)) for choices in ordered)
         choices, candidates = next((entry for entry in usable if entry[1]), ({}, []))
         for plan in candidates if wish == _ROUND else candidates[::-1]:
-            space = Sizes(declaration, plan, sm_count)
-            if space.smallest is not None:
-                # The last axes matter most to a kernel, so they get their wish first.
-                sizes = space.nearest(dict.fromkeys(reversed(space.ranges), wish), least=2) or space.smallest
-                case = Case(None if variant is None else plan.variant, choices, sizes, sm_count=sm_count)
-                yield case
-                yield dataclasses.replace(case, data="special" if wish == _RAGGED else "scaled", seed=1)
+            if cases := _cases(op, plan, options, wish, plan.variant if "variant" in op._pins else None, choices):
+                yield from cases
                 break
+
+
+def _bundled_cases(op: Operation, options: Options, stored: list[Plan]) -> Iterator[Case]:
+    """The first and the last plan that a bundle holds, and one of each variant."""
+    declaration = op._declaration
+    stored = [p for p in stored if all(v in options.narrowed.get(name, [v]) for name, v in p.settings.items())]
+    chosen = dict.fromkeys([*stored[:1], *{plan.variant: plan for plan in stored}.values()])
+    for index, plan in enumerate(chosen):
+        # Since the bundle was built, a library op may have gained an option, or lost a variant or a Param's value.
+        choices = next(call_choices(declaration, {name: [value] for name, value in plan.choices.items()}))
+        params = {name: value for name, value in plan.choices.items() if name not in choices}
+        known = any(variant.name == plan.variant for variant in declaration.variants) and all(
+            name in declaration.params and value in declaration.params[name].values for name, value in params.items()
+        )
+        pins = (plan.variant, choices | params) if known else (None, choices)
+        yield from _cases(op, dataclasses.replace(plan, choices=choices), options, _RAGGED if index else _ROUND, *pins)
+
+
+def _cases(op: Operation, plan: Plan, options: Options, wish: int, variant: str | None, choices: Choices) -> list[Case]:
+    sm_count = options.venue.sm_counts[0]
+    space = Sizes(op._declaration, plan, sm_count)
+    if space.smallest is None:
+        return []
+    # The last axes matter most to a kernel, so they get their wish first.
+    sizes = space.nearest(dict.fromkeys(reversed(space.ranges), wish), least=2) or space.smallest
+    dense = Case(variant, choices, sizes, sm_count=sm_count)
+    case = fitted(op, plan, dense) if variant else dense
+    return [case, dataclasses.replace(case, data="special" if wish == _RAGGED else "scaled", seed=1)] if case else []

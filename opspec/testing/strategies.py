@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from opspec.codegen.plan import Plan
 from opspec.operation import Operation
 from opspec.runtime.call import check_call
 from opspec.spec.expr import symbols
@@ -73,12 +74,12 @@ def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case
         waves=pick((1, 1, 1, 1, 2, 3)),
         shuffle=pick((False, True)),
     )
-    return fitted(op, specialisation, case)
+    return fitted(op, plan, case)
 
 
-def fitted(op: Operation, specialisation: Specialisation, case: Case) -> Case | None:
+def fitted(op: Operation, plan: Plan, case: Case) -> Case | None:
     """The case, with plainer layouts if the variant's condition on addresses and strides calls for them."""
-    when = specialisation.plan.when
+    when = plan.when
     if all(symbol.name in case.sizes for symbol in symbols(when)):
         return case
     offset = dict.fromkeys((*op._declaration.tensors, *op._declaration.outputs), "offset")

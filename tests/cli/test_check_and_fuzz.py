@@ -13,7 +13,7 @@ def command(capsys, monkeypatch, tmp_path):
 
     def run(*arguments):
         with pytest.raises(SystemExit) as exit:
-            main([*arguments, "--backend", "sim"])
+            main([*arguments, *(() if arguments[0] == "build" else ("--backend", "sim"))])
         return exit.value.code, "".join(capsys.readouterr())
 
     return run
@@ -40,6 +40,25 @@ def test_check_needs_the_same_kernels_every_time(command, monkeypatch):
     compiles = registry.current().compiles
     status, printed = command("check", "dispatch_probability", "--json")
     assert (status, json.loads(printed)[0]["cases"], registry.current().compiles) == (0, 4, compiles)
+
+
+def test_check_runs_what_a_bundle_holds_and_compiles_nothing(command, monkeypatch, tmp_path):
+    narrowed = [f"--set={setting}" for setting in ("MAX_COPIES=20", "ID=i64", "SLOT=i32", "random_vals=no", "LANES=4")]
+    assert command("build", "dispatch_probability", "--arch", "sm_80", *narrowed, "--out", f"{tmp_path}/b")[0] == 0
+    for name, value in {
+        "OPSPEC_BUNDLE": f"{tmp_path}/b",
+        "OPSPEC_JIT": "0",
+        "OPSPEC_CACHE_DIR": f"{tmp_path}/c",
+    }.items():
+        monkeypatch.setenv(name, value)
+    status, printed = command("check", "--arch", "sm_80", "--json")
+    (report,) = json.loads(printed)
+    assert status == 0 and {"wide", "wide_unaligned"} <= report["variants"].keys()
+    assert command("check") == (
+        1,
+        f"Error: The bundle {tmp_path}/b has no sm_90a kernels for any library op. It has sm_80: pass --arch.\n",
+    )
+    assert command("check", "dispatch_probability", "block_dequant", "--arch", "sm_80")[0] == 1
 
 
 def test_fuzz_reports_each_op_in_order_from_several_processes(command, file):
