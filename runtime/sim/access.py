@@ -116,9 +116,10 @@ class Span:
         """Write. If `pending`, the bytes are unreadable and unwritable until `finish_write`."""
         values = self.threads.full(values)
         self.claim(site, None if pending or agent is not None else values, strong=strong, agent=agent, pending=pending)
+        wave, data = self.threads.wave, values.tobytes()
+        wave.version += not wave.runs_long or self.peek().tobytes() != data
         self.poke(values)
-        self.threads.wave.version += 1
-        if not strong and self.region.owner != "thread" and (kept := self.peek()).tobytes() != values.tobytes():
+        if not strong and self.region.owner != "thread" and (kept := self.peek()).tobytes() != data:
             loser = int((kept.view(np.uint8) != values.view(np.uint8)).argmax()) // self.size
             winner = np.flatnonzero(self.index == self.index[loser])[-1]
             stamp = int(self.threads.actor[winner]) | self.threads.wave.launch.timeline.tick(site)

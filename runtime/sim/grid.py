@@ -19,7 +19,7 @@ from opspec.runtime.sim.wave import Extents, Launch, Wave
 
 _WAVE_THREADS = 1 << 14  # enough to hide Python's overhead, and few enough for registers to stay in cache
 _WAVE_BYTES = 1 << 23  # of shared and local memory
-_MAX_STEPS = 10_000_000
+_MAX_STEPS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Schedule:
 
     resident: how many blocks run together; None picks what is fastest.
     seed: shuffles the blocks; None runs them in ascending order.
-    max_steps: the instructions that blocks running together may issue before a loop counts as runaway.
+    max_steps: the instructions that blocks running together may issue with no new element written: the runaway limit.
     coverage: receives each (file, line) that ran.
     """
 

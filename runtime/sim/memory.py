@@ -101,6 +101,10 @@ class Memory:
         self.regions[segment] = _HostArray(name, array, role, segment)
         return self.regions[segment].start
 
+    def granules_written(self) -> int:
+        shadows = [region.shadow for region in self.regions.values() if region.shadow]
+        return sum(int(np.count_nonzero(shadow.stamps.get("write", 0))) for shadow in shadows)
+
     def finish(self) -> None:
         """Raise `KernelFault` if an element of an output was never written."""
         for region in self.regions.values():

@@ -23,6 +23,7 @@ from opspec.runtime.sim.wave import Wave
 _POSITION = attrgetter("position")
 _TIME_SLICE = 512  # trips round any loop before the others get a turn
 _IDLE_ROUNDS = 4  # without a change to memory, before looking for a fixed point
+_AUDITS = 8  # looks for progress, within the runaway limit
 _LARGE_COHORT = 2048  # from this size on, freeing dead registers early keeps the work in cache
 
 
@@ -34,6 +35,7 @@ class Scheduler:
         self.resting: dict[Block, Cohort] = {}  # at the head of a loop, until nothing else can run
         self.site: Instruction = wave.launch.kernel.entry.first
         self._trips = 0
+        self._next_audit, self._written, self._last_progress = max_steps // _AUDITS, -1, 0
         self._version_at_head: dict[Block, int] = {}
 
     def run(self) -> None:
@@ -163,15 +165,25 @@ class Scheduler:
             return
         queue = self.ready
         if block.position <= origin.position:
-            if wave.steps > self.max_steps:
-                raise c.fault(0, f"runaway loop: still running after {self.max_steps:,} instructions")
+            if wave.steps > self._next_audit:
+                self._audit(c)
             self._trips += 1
             if self._trips % _TIME_SLICE == 0:
                 self.on_slice(wave)
+                wave.runs_long = True
                 queue = self.resting
             elif block.node.polls and self._version_at_head.get(block) == wave.version:
                 queue = self.resting
         _join(queue, block, c)
+
+    def _audit(self, c: Cohort) -> None:
+        """A long job keeps writing elements that it had not written before, and a runaway loop cannot."""
+        steps, written = self.wave.steps, self.wave.launch.memory.granules_written()
+        if written != self._written:
+            self._written, self._last_progress = written, steps
+        elif steps - self._last_progress >= self.max_steps:
+            raise c.fault(0, f"runaway loop: {self.max_steps:,} instructions have run without writing anything new")
+        self._next_audit = steps + self.max_steps // _AUDITS
 
     def _check_barriers(self, block: Block, c: Cohort) -> None:
         for barrier, waiting in self.parked.items():

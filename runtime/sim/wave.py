@@ -91,6 +91,7 @@ class Wave:
         self.population = count * launch.block_size
         self.clocks = Clocks(self)
         self.steps = 0
+        self.runs_long = False  # once set, a store that changes nothing leaves the version alone
         self.follows_marks = False  # see `unwritten`
         self.version = 0  # grows whenever anything changes that a polling loop or a gate may be waiting for
         self._regions: dict[int, Region] = {}

@@ -184,3 +184,18 @@ def test_a_loop_that_outlasts_the_limit_is_runaway():
     body = "for (unsigned j = 0; j != n; j += 2) io[t] += io[t] / n;"
     message = fault(body, schedule=sim.Schedule(max_steps=2000), io=ints(32), n=np.int32(7))
     assert message.startswith("k.cu:1: runaway loop")
+
+
+def test_a_loop_that_keeps_writing_new_elements_is_not_runaway():
+    out = run(
+        "for (int j = t; j < n; j += 32) out[j] = j;",
+        schedule=sim.Schedule(max_steps=200),
+        out=ints(9000),
+        n=np.int32(9000),
+    )
+    assert out.tolist() == list(range(9000))
+
+
+def test_a_loop_that_changes_nothing_is_reported_long_before_the_limit():
+    message = fault("while (n) { io[t] = 1; __syncwarp(); }", io=ints(32), n=np.int32(1))
+    assert message.startswith("k.cu:1: runaway loop: it repeats with nothing changing")
