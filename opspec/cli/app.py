@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli import build, cache, check, fuzzing, listing, show
+from opspec.cli import build, cache, check, doctor, fuzzing, listing, show
 from opspec.errors import ArgumentError, Error
 from opspec.version import VERSION
 
@@ -15,6 +15,7 @@ app.command("show")(show.run)
 app.command("check")(check.run)
 app.command("fuzz")(fuzzing.run)
 app.command("build")(build.run)
+app.command("doctor")(doctor.run)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,0 +1,126 @@
+"""`opspec doctor`"""
+
+import importlib.metadata
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import typer
+
+from opspec.cli.console import AsJson, print_json
+from opspec.codegen import nvrtc
+from opspec.errors import Error
+from opspec.ops import block_dequant
+from opspec.runtime import host_calls, program, registry, settings
+from opspec.runtime.gpu import device as gpu
+from opspec.runtime.gpu import driver
+from opspec.spec.formats import e4m3, f32
+
+# The oldest release of each that has what opspec calls: tags on custom ops, and buffer_callback.
+_FRAMEWORKS = {"torch": (2, 8), "jax": (0, 7), "cupy": (13, 0)}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: str  # ok, note or problem
+    text: str
+    fix: str = ""
+
+
+def _driver() -> Iterator[Finding]:
+    if reason := gpu.absence():
+        fix = "To use a GPU, see that nvidia-smi lists it, and that CUDA_VISIBLE_DEVICES does not hide it."
+        yield Finding("driver", "note", f"{reason}, so kernels run on the simulator", fix)
+        return
+    major, minor = driver.version()
+    if major < 12:
+        yield Finding("driver", "problem", f"supports only CUDA {major}.{minor}", "Install driver 525 or later.")
+        return
+    yield Finding("driver", "ok", f"supports CUDA {major}.{minor}")
+    for card in map(gpu.get, range(gpu.count())):
+        yield Finding("card", "ok", f"{card.ordinal}: {card.name}, {card.arch}, {card.sm_count} multiprocessors")
+
+
+def _compiler() -> Iterator[Finding]:
+    if not settings.may_compile():
+        yield Finding("NVRTC", "note", "not loaded, since OPSPEC_JIT is 0")
+        return
+    major, minor = nvrtc.version()
+    if not gpu.absence() and major > driver.version()[0]:
+        fix = f'Update the driver, or run: pip install "cuda-python=={driver.version()[0]}.*" nvidia-cuda-nvrtc-cu12'
+        yield Finding("NVRTC", "problem", f"{major}.{minor} is too new for this driver", fix)
+    else:
+        architectures = nvrtc.architectures()
+        yield Finding("NVRTC", "ok", f"{major}.{minor}, up to {architectures[-1]}")
+
+
+def _cache() -> Iterator[Finding]:
+    disk = registry.current().disk
+    try:
+        disk.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=disk.folder).close()
+    except OSError as error:
+        fix = "Set OPSPEC_CACHE_DIR to a folder that can be written."
+        yield Finding("cache", "problem", f"{disk.folder} cannot be written: {error.strerror}", fix)
+        return
+    if disk.folder.stat().st_mode & 0o002:
+        yield Finding("cache", "problem", f"anyone can put kernels into {disk.folder}", f"Run: chmod o-w {disk.folder}")
+    else:
+        yield Finding("cache", "ok", f"{disk.folder}, {len(disk.entries())} kernels")
+
+
+def _bundle() -> Iterator[Finding]:
+    if bundle := program.current_bundle():
+        yield Finding("bundle", "ok", str(bundle.folder))
+
+
+def _frameworks() -> Iterator[Finding]:
+    providers = importlib.metadata.packages_distributions()  # CuPy has a name for each version of CUDA
+    for name, oldest in _FRAMEWORKS.items():
+        version = importlib.metadata.version(providers[name][0]) if name in providers else None
+        if version is None:
+            yield Finding(name, "note", "not installed, and not needed")
+        elif tuple(int(part) for part in version.split(".")[:2] if part.isdecimal()) < oldest:
+            yield Finding(name, "problem", f"{version} is too old", f"Install {name} {oldest[0]}.{oldest[1]} or later.")
+        elif version.endswith("+cpu") and not gpu.absence():
+            yield Finding(name, "note", f"{version} has no GPU tensors", f"Install a build of {name} for CUDA.")
+        else:
+            yield Finding(name, "ok", version)
+
+
+def _kernel() -> Iterator[Finding]:
+    backend = host_calls.default_backend(announce=False)
+    place = f"the {'simulator' if isinstance(backend, host_calls.Simulator) else 'GPU'} ({backend.arch})"
+    if not settings.may_compile():
+        yield Finding("kernel", "note", "none was run, since OPSPEC_JIT is 0", "Run opspec check on the bundle's ops.")
+        return
+    arguments = {"q": e4m3.round([[1.5, -448]]), "scale": np.full((1, 1), 2, np.float32), "dtype": f32}
+    result = block_dequant._runner.run(arguments, backend=backend).tolist()
+    if result == [[3, -896]]:
+        yield Finding("kernel", "ok", f"block_dequant gave the right result on {place}")
+    else:
+        yield Finding("kernel", "problem", f"block_dequant gave {result} on {place}", "Run opspec cache clear.")
+
+
+def _examine(subject: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from examine()
+    except Error as error:  # each of ours says what to do
+        yield Finding(subject, "problem", str(error))
+
+
+def run(as_json: AsJson = False) -> None:
+    """Examine the driver, the card, NVRTC, the cache and the frameworks, and run one kernel."""
+    steps = {"driver": _driver, "NVRTC": _compiler, "cache": _cache, "bundle": _bundle, "frameworks": _frameworks}
+    findings = [finding for step in (*steps.items(), ("kernel", _kernel)) for finding in _examine(*step)]
+    if as_json:
+        print_json([asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            print(
+                f"{finding.status:8} {finding.subject:7} {finding.text}", *filter(None, [finding.fix]), sep=f"\n{'':17}"
+            )
+    if any(finding.status == "problem" for finding in findings):
+        raise typer.Exit(1)
