@@ -192,7 +192,7 @@ def test_a_call_takes_no_device_memory_beyond_its_outputs(torch):
     xs = [whole_numbers(torch, 512, 512) for _ in range(300)]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    q, scale = fused_stack_quant(xs)
+    q, _scale = fused_stack_quant(xs)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 2
     assert torch.equal(q[-512:].view(torch.uint8), fused_stack_quant(xs[-1:])[0].view(torch.uint8))
 

@@ -1,0 +1,78 @@
+"""`opspec list`, `show`, `cache` and `doctor`."""
+
+import json
+
+import pytest
+
+from opspec import ops
+from opspec.cli.app import main
+
+AXPY = "examples/axpy/axpy.py"
+
+
+@pytest.fixture
+def opspec(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSPEC_CACHE_DIR", str(tmp_path / "cache"))
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as exited:
+            main(list(arguments))
+        printed = capsys.readouterr()
+        assert exited.value.code == status, printed
+        return json.loads(printed.out) if "--json" in arguments else printed.out + printed.err
+
+    return run
+
+
+def test_list_has_every_public_op(opspec):
+    assert set(ops.__all__) <= {row["name"] for row in opspec("list", "--json")}
+    assert "Return a * x + y." in opspec("list", f"{AXPY}:axpy")
+
+
+def test_show_gives_the_declaration_the_listings_and_the_resources(opspec):
+    text = opspec("show", AXPY, "--arch", "sm_80", "--set", "T=bfloat16", "--set", "BLOCK_DIM=512")
+    for part in (
+        "axpy(x, y, a=1.0) -> out",
+        "using T = bf16;",
+        "__launch_bounds__(512)",
+        ".target sm_80",
+        "0 bytes spilled",
+    ):
+        assert part in text
+    assert opspec("show", AXPY, "--json")[0]["kernels"][0]["registers"] > 0
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["show", "no_such_op"], "is not a library op"),
+        (["show", "gone.py"], "There is no file gone.py"),
+        (["show", f"{AXPY}:other"], "It has: axpy"),
+        (["show", "json"], "declares no op"),
+        (["show", AXPY, "--set", "T=f64"], "It can be: f32, f16, bf16"),
+        (["show", AXPY, "--set", "Q=1"], "nothing named Q"),
+        (["show", AXPY, "--arch", "hopper"], "is not an architecture"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(opspec, arguments, words):
+    assert words in opspec(*arguments, status=2)
+
+
+def test_the_cache_is_shown_listed_and_cleared(opspec):
+    assert "empty" in opspec("cache", "list")
+    opspec("show", AXPY)
+    assert opspec("cache", "--json")["kernels"] == 1 and "axpy[variant=portable, T=f32" in opspec("cache", "list")
+    assert opspec("cache", "clear", "--json")["removed"] == 1 and "0 kernels" in opspec("cache", "show")
+
+
+def test_doctor_runs_a_kernel(opspec):
+    found = {finding["subject"]: finding for finding in opspec("doctor", "--json")}
+    assert {"driver", "NVRTC", "cache", "torch", "jax", "cupy"} < found.keys() and found["kernel"]["status"] == "ok"
+
+
+@pytest.mark.filterwarnings("ignore:opspec cannot write")
+def test_doctor_gives_a_fix_for_each_problem(opspec, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("a file, where a folder is needed")
+    monkeypatch.setenv("OPSPEC_BACKEND", "tpu")
+    text = opspec("doctor", status=1)
+    assert "Set OPSPEC_CACHE_DIR" in text and "expected one of: auto, gpu, sim" in text

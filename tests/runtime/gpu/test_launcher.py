@@ -1,0 +1,161 @@
+"""Generated launchers against the general path, and cases that need hardware which is not there, on a fake driver."""
+
+import random
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from examples.axpy.axpy import axpy
+from opspec import ArgumentError, DeviceError, Operation
+from opspec.ops import dispatch_probability, fused_stack_quant
+from opspec.runtime.runner import Runner
+from tests.runtime.gpu.fake_driver import FakeDriver, real
+from tests.samples.ops import histogram, update
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    return FakeDriver().install(monkeypatch)
+
+
+def outcome(fake, op, args, kwargs):
+    """What the driver saw, with the addresses of fresh allocations blanked; or the refusal."""
+    fake.events.clear()
+    try:
+        op(*args, **kwargs)
+    except ArgumentError as error:
+        assert not fake.events
+        return str(error)
+    tensors = [
+        t for value in (*args, *kwargs.values()) for t in (value if isinstance(value, list | tuple) else [value])
+    ]
+    known = {t.data_ptr() for t in tensors if isinstance(t, torch.Tensor)}
+
+    def blank(value):
+        if isinstance(value, list | tuple):
+            return [blank(item) for item in value]
+        number = struct.unpack("Q", value)[0] if isinstance(value, bytes) else value
+        return "fresh" if isinstance(number, int) and 2**42 < number < 2**48 and number not in known else value
+
+    return blank(fake.events)
+
+
+def draw_update(pick):
+    rows, columns, dtype = pick([1, 2, 3, 3, 0]), pick([1, 4, 4, 5]), pick([torch.float32] * 5 + [torch.float16])
+
+    def matrix():
+        room = torch.zeros(8, 12, dtype=dtype)
+        dense = room.view(-1)[: rows * columns].view(rows, columns)
+        odd = [room[:rows, 1 : columns + 1], room[:columns, :rows].T, room[0, :columns].expand(rows, -1), room[:2, :2]]
+        return pick([dense] * 8 + [room[:rows, :columns]] * 4 + odd)
+
+    state = matrix()
+    bias = pick([None, None, torch.zeros(rows), torch.zeros(rows, columns), torch.zeros(rows + 1)])
+    limits = pick([(0.0, 1.0), (0.0, 1.0), (-1, float("inf")), [2.0, 3.0], (1e39, 0.0), (1.0,)])
+    out = pick([None, None, matrix(), matrix(), state])
+    return (state, pick([matrix()] * 9 + [state]), bias), {
+        "limits": limits,
+        "negate": pick([False] * 9 + [0]),
+        "out": out,
+    }
+
+
+def draw_histogram(pick):
+    labels = torch.zeros(pick([0, 1, 64, 65]), dtype=pick([torch.int32] * 5 + [torch.int64]))
+    return (labels, pick([1, 3, 200, 0, -1, 3.0]), pick([1, -5, True, 2.0, 2**31, 0.5])), {}
+
+
+def draw_quant(pick):
+    count, shape = pick([1, 2, 3]), (pick([0, 1, 129, 129]), pick([8, 8, 7]))
+    stack = torch.zeros(count * shape[0] * shape[1] + 1)[pick([slice(-1), slice(-1), slice(1, None)])].view(
+        count, *shape
+    )
+    xs = pick(
+        [stack, list(stack), list(stack), tuple(stack), [*stack, torch.zeros(1, 1)], [*stack, stack[0].double()], []]
+    )
+    return (xs,), {"eps": pick([0.0, 0.0, 1e-3, 1, -1.0, float("nan")])}
+
+
+def draw_dispatch(pick):
+    shape, width = pick([(6,), (6,), (2, 3), (), (0,)]), pick([3, 3, 3, 20])
+    ids, table = torch.zeros(shape, dtype=torch.int32), torch.zeros(4, width)
+    draws = pick([None, None, torch.zeros(shape), torch.zeros(ids.numel()), torch.zeros(5)])
+    slots = pick([table.int()] * 5 + [table[:3].int()])
+    return (ids, table, slots, draws), {"seed": pick([1, 2**64 - 1, 2**64, -1, 5.0]), "offset": pick([0, 7])}
+
+
+@pytest.mark.parametrize(
+    "op, draw",
+    [
+        (update, draw_update),
+        (histogram, draw_histogram),
+        (fused_stack_quant, draw_quant),
+        (dispatch_probability, draw_dispatch),
+    ],
+)
+def test_a_launcher_does_what_the_general_path_does(fake, monkeypatch, op, draw):
+    quick, general, pick = Operation(op._declaration), Operation(op._declaration), random.Random(0).choice
+    monkeypatch.setattr(general._runner.launchers, "learn", lambda job: None)
+    slow_calls, launched_quickly = [], 0
+    monkeypatch.setattr(quick._runner, "run", lambda *a: slow_calls.append(1) or Runner.run(quick._runner, *a))
+    for _ in range(400):
+        args, kwargs = draw(pick)
+        slow_calls.clear()
+        assert outcome(fake, quick, args, kwargs) == outcome(fake, general, args, kwargs), (args, kwargs)
+        launched_quickly += not slow_calls
+    assert launched_quickly > 40
+
+
+def test_a_remembered_layout_does_not_outlive_a_change_to_the_same_tensor(fake):
+    op, x, y = Operation(axpy._declaration), torch.zeros(300), torch.zeros(300)
+    for _ in range(3):
+        op(x, y)
+    assert op(x.resize_(7), y.resize_(7)).shape == (7,) and fake.events[-1][3][-1] == struct.pack("q", 7)
+
+
+def test_a_launcher_holds_no_text_from_the_declaration(fake):
+    op = Operation(update._declaration)
+    op(torch.zeros(2, 2), torch.zeros(2, 2), torch.zeros(2))
+    code = op._runner.launchers._latest[1].__code__
+    assert not {"state", "bias", "ROWS", "COLUMNS", "update"} & {*code.co_names, *code.co_varnames, *code.co_consts}
+
+
+def test_each_launch_takes_the_stream_that_is_current_then(fake):
+    op, x, out = Operation(axpy._declaration), torch.zeros(4), torch.zeros(4)
+    following, fixed = op.bind(x, x), op.bind(x, x, stream=8192)
+    for fake.stream in (4096, 12288):
+        op(x, x), following(), fixed(), op(x, x, out=out, stream=8192)
+    assert [event[2][-1] for event in fake.events] == [4096, 4096, 8192, 8192, 12288, 12288, 8192, 8192]
+
+
+def test_a_new_thread_gets_a_context_and_a_buffer_of_its_own(fake):
+    op, x = Operation(axpy._declaration), torch.zeros(300)
+    op(x, x)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda size: [op(x[:size], x[:size], a=float(size)) for _ in range(20)], range(1, 9)))
+    seen = [(struct.unpack("f", event[3][2][:4])[0], struct.unpack("q", event[3][-1])[0]) for event in fake.events[1:]]
+    assert sorted(seen) == [(size, size) for size in range(1, 9) for _ in range(20)]
+
+
+def test_arrays_on_another_device_run_there_and_the_first_is_restored(monkeypatch):
+    fake = FakeDriver(count=2).install(monkeypatch)
+    op, here, there = Operation(axpy._declaration), torch.zeros(4), torch.zeros(4)
+    fake.homes[id(there)] = 1
+    fake.cuCtxSetCurrent(100)
+    step = op.bind(there, there)
+    for _ in range(2):
+        op(there, there), step(), op(here, here)
+    assert [event[0] for event in fake.events] == [101, 101, 100] * 2 and fake.context == 100
+    with pytest.raises(ArgumentError, match="y is on GPU 1, but x is on GPU 0"):
+        op.bind(here, there)
+
+
+def test_a_driver_too_old_for_nvrtc_names_both_and_the_fix(monkeypatch):
+    FakeDriver(version=12000, load_status=real.CUresult.CUDA_ERROR_INVALID_IMAGE).install(monkeypatch)
+    with pytest.raises(
+        DeviceError, match=r"supports CUDA 12\.0, and NVRTC is 1\d\.\d+\. Update the driver, or run: pip"
+    ):
+        Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
