@@ -56,7 +56,7 @@ def _key_kernel(template: str, tokens: Dim, teams: Size, team: int, staged: bool
 
 
 def _value_kernels(template: str, tokens: Dim, width: Dim, teams: Size, rows: Size) -> list[Kernel]:
-    """Weigh each stretch of tokens, and then add up the stretches into `rows` aggregates."""
+    """Weigh each stretch of tokens, and then, unless there is only one, add them up into `rows` aggregates."""
     spans = ceil_div(tokens, SPAN)
     stripes = where(width <= 64, 1, where(width <= 128, 2, 4))
     ways = where(spans <= 16, 1, where(spans <= 128, 8, 64))
@@ -70,7 +70,7 @@ def _value_kernels(template: str, tokens: Dim, width: Dim, teams: Size, rows: Si
         ),
         Kernel(
             "attention/gather.cu.j2",
-            grid=ceil_div(rows * width * ways, THREADS),
+            grid=where(spans == 1, 0, ceil_div(rows * width * ways, THREADS)),
             block=THREADS,
             define={"WAYS": ways, "COLUMNS": width, "RESULTS": rows * width},
         ),
@@ -122,21 +122,22 @@ def scaled_dots(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return _logits(query, keys)
 
 
-LONG_T = Dim("T", min=1, max=2**31 - 1, edges=(32, THREADS, 1024, 8 * THREADS), fuzz_max=9000)
+LONG_T = Dim("T", min=1, max=2**31 - 1, edges=(128, 512, 1024, 8 * THREADS), fuzz_max=9000)
 
 
-def _row_variant(name: str, threads: int, prefer: Size) -> Variant:
-    kernel = Kernel("attention/softmax_row.cu.j2", grid=BATCH, block=threads, shared=LONG_T * f64.size)
-    fits = LONG_T * f64.size + 1024 <= SHARED_LIMIT
-    return Variant(name, [kernel], when=fits, prefer=prefer, define={"THREADS": threads})
+def _row_variant(name: str, threads: int, items: int, prefer: Size = True) -> Variant:
+    kernel = Kernel("attention/softmax_row.cu.j2", grid=BATCH, block=threads, shared=LONG_T * u32.size)
+    fits = (threads * items >= LONG_T) & (LONG_T * u32.size + 1024 <= SHARED_LIMIT)
+    return Variant(name, [kernel], when=fits, prefer=prefer, define={"THREADS": threads, "ITEMS": items})
 
 
 @op(
     inputs={"logits": Tensor(F, BATCH, LONG_T)},
     outputs={"probabilities": Tensor(f32, BATCH, LONG_T)},
     variants=[
-        _row_variant("short", 64, LONG_T <= 512),
-        _row_variant("medium", THREADS, where(BATCH >= SM_COUNT, 8192, 4096) >= LONG_T),
+        _row_variant("short", 128, 4),
+        _row_variant("medium", 512, 16),
+        _row_variant("long", 1024, 32, prefer=4 * BATCH >= SM_COUNT),
         Variant(
             "portable",
             [

@@ -9,9 +9,10 @@ union Workspace {
   double sums[WARPS][TEAM][STRIPE];
 };
 
-// Writes the stretch's sums for `stripes` stripes from `first_column` on. `partials` is [query][side][stretch][column].
+// Writes the stretch's sums for `stripes` stripes from `first_column` on. `partials` is [query][side][stretch][column];
+// the sums of a head's only stretch are its aggregates.
 __forceinline__ void weigh_values(Workspace& shared, const Stretch& work, const F* raw, const F* decoded, int width,
-                                  int first_column, int stripes, double* partials, int64_t stretches) {
+                                  int first_column, int stripes, double* partials, float* aggregates, int64_t stretches) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int kinds = SIDES * stripes, slices = WARPS / kinds, side = warp % SIDES, member = supplied_member();
   const int across = TEAM == 1 ? lane % 8 : lane / 4, down = TEAM == 1 ? lane / 8 : lane % 4;
@@ -55,6 +56,9 @@ __forceinline__ void weigh_values(Workspace& shared, const Stretch& work, const 
     double sum = 0.0;
 #pragma unroll 1
     for (int from = kind; from < WARPS; from += kinds) sum += shared.sums[from][whose][i % STRIPE];
-    if (target < width) partials[(((work.query + whose) * SIDES + kind % SIDES) * stretches + work.index) * width + target] = sum;
+    if (target >= width) continue;
+    const int64_t place = (((work.query + whose) * SIDES + kind % SIDES) * stretches + work.index) * width + target;
+    if (stretches == 1) aggregates[place] = sum;
+    else partials[place] = sum;
   }
 }

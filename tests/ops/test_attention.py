@@ -101,6 +101,13 @@ def test_softmax_matches_scipy_to_the_last_bit_even_for_large_logits(tokens):
     np.testing.assert_array_equal(softmax(logits), special.softmax(logits.astype("f8"), axis=-1).astype(np.float32))
 
 
+def test_softmax_is_right_down_to_the_probabilities_that_round_to_zero():
+    logits = np.float32([*np.linspace(0, -110, 500), -699, -701, -3e38])
+    exponentials = [math.exp(logit) for logit in logits]
+    np.testing.assert_array_equal(softmax(logits), np.float32(np.divide(exponentials, math.fsum(exponentials))))
+    assert np.isnan(softmax(np.float32([0, np.nan, 1]), check_finite=False)).all()
+
+
 def test_kl_floors_both_probabilities():
     raw, decoded = np.float32([[100], [-100]]), np.float32([[-100], [100]])
     report = compare_attention(np.float32([1]), raw, decoded, raw, raw, 1)
