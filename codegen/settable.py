@@ -17,8 +17,13 @@ def call_names(op: Declaration) -> list[str]:
     return [*op.switches, *op.dtypes, *(name for name, dim in op.dims.items() if dim.static)]
 
 
-def settable(op: Declaration) -> list[str]:
-    return [*call_names(op), *op.params, "variant"]
+def settable(op: Declaration, sizes: bool = False) -> list[str]:
+    return [
+        *call_names(op),
+        *(name for name, dim in op.dims.items() if sizes and not dim.static),
+        *op.params,
+        "variant",
+    ]
 
 
 def parse_choice(op: Declaration, name: str, text: str) -> Choice | ArgumentError:

@@ -11,7 +11,7 @@ from typing import Any
 
 from opspec.codegen import documents
 from opspec.codegen.architecture import canonical
-from opspec.codegen.choices import Choices
+from opspec.codegen.choices import Choice, Choices
 from opspec.codegen.documents import Fields
 from opspec.codegen.origin import is_library
 from opspec.codegen.plan import Plan
@@ -19,7 +19,7 @@ from opspec.codegen.settable import call_names, read_choices
 from opspec.codegen.specialisation import plans
 from opspec.errors import ArgumentError, CompileError
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Size, substitute
+from opspec.spec.expr import Node, Size, substitute, where
 from opspec.spec.symbols import SM_COUNT
 
 FORMAT, VERSION = "opspec-tuning", 1
@@ -35,13 +35,14 @@ class Winner:
     multiprocessors: int | None
     choices: Mapping[str, Any]
     sizes: Mapping[str, list[int]]  # the least and the most of each dynamic Dim
+    replaces: str | None  # the variant that the declaration would take: other alignments and sizes keep theirs
     use: Mapping[str, Any]  # the variant and its Params
     note: str = ""
     place: str = ""
 
     @property
     def scope(self) -> tuple[object, ...]:
-        return self.op, self.arch, self.multiprocessors, self.choices, self.sizes
+        return self.op, self.arch, self.multiprocessors, self.choices, self.sizes, self.replaces
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "place" and value not in (None, "")}
@@ -79,7 +80,7 @@ def _load(path: Path, *stamp: int) -> tuple[Winner, ...]:
 
 
 def _winner(entry: Fields) -> Winner:
-    entry.allow("op", "arch", "multiprocessors", "choices", "sizes", "use", "note")
+    entry.allow("op", "arch", "multiprocessors", "choices", "sizes", "replaces", "use", "note")
     sizes = entry.get("sizes", dict, {})
     for name, span in sizes.items():
         if not (isinstance(span, list) and [type(end) for end in span] == [int, int] and 0 <= span[0] <= span[1]):
@@ -89,7 +90,8 @@ def _winner(entry: Fields) -> Winner:
     except CompileError as error:
         raise entry.fault(str(error)) from None
     scope = entry.get("op", str).strip(), arch, entry.get("multiprocessors", int, None), entry.get("choices", dict, {})
-    return Winner(*scope, sizes, entry.get("use", dict), entry.get("note", str, ""), entry.place)
+    replaces = entry.get("replaces", str, None)
+    return Winner(*scope, sizes, replaces, entry.get("use", dict), entry.get("note", str, ""), entry.place)
 
 
 def save(path: Path, winner: Winner) -> None:
@@ -113,13 +115,24 @@ def tuned_plans(op: Declaration, choices: Choices, arch: str, winners: Sequence[
             scope = read_choices(op, winner.choices, call_names(op))
             pins = read_choices(op, winner.use, [*op.params, "variant"])
             condition = substitute(_condition(op, winner), {n: v for n, v in choices.items() if isinstance(v, int)})
+            replaced = read_choices(op, {"variant": winner.replaces} if winner.replaces else {}, ["variant"])
         except ArgumentError as error:  # the op may have changed since, which is no reason to stop a program
             warnings.warn(f"{winner.place}: this entry is not used: {error}", stacklevel=2)
             continue
         if scope.items() <= choices.items():
+            if replaced:
+                condition = Node("and", (condition, _takes(plans(op, choices, arch), replaced["variant"])))
             for plan in plans(op, choices, arch, pins):
-                prefer = condition if "variant" in pins else condition & plan.prefer
+                prefer = condition if "variant" in pins else Node("and", (condition, plan.prefer))
                 yield dataclasses.replace(plan, prefer=substitute(prefer, {}), tuned=True)
+
+
+def _takes(declared: Sequence[Plan], variant: Choice) -> Size:
+    """The condition on which this variant is the first whose own conditions hold."""
+    condition: Size = False
+    for plan in reversed(declared):
+        condition = where(Node("and", (plan.when, plan.prefer)), plan.variant == variant, condition)
+    return condition
 
 
 def _condition(op: Declaration, winner: Winner) -> Size:

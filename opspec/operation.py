@@ -6,7 +6,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from opspec.codegen import compiler
 from opspec.codegen.architecture import canonical
@@ -27,6 +27,9 @@ from opspec.spec.declare import declare
 from opspec.spec.expr import Size
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param
+
+if TYPE_CHECKING:
+    from opspec.runtime.tuner.search import Tuning
 
 P = ParamSpec("P")
 
@@ -120,6 +123,21 @@ class Operation(Generic[P]):
         if key not in self._specialised:
             self._specialised[key] = Operation(self._declaration, dict(key))
         return self._specialised[key]
+
+    def tune(self, *args: Any, **kwargs: Any) -> "Tuning":
+        """Time the variants and Params on copies of these arguments, and save the fastest that is right.
+
+        Later calls in this size class on this kind of card use it. Whatever is pinned is not searched.
+        """
+        from opspec.runtime.tuner import search, workbench
+
+        arguments = self._name_arguments(args, kwargs, self.__signature__)
+        out, stream = arguments.pop("out"), arguments.pop("stream")
+        with naming(self.__name__):
+            bench = workbench.Workbench(check_call(self._declaration, arguments, out, stream))
+            result = search.Search(bench, {name: [value] for name, value in self._pins.items()}).run()
+        search.save(result)
+        return result
 
     def reference(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Run the NumPy reference. It returns NumPy arrays of the declared dtypes, and updates in-place arguments."""

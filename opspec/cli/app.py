@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli import build, cache, check, doctor, fuzzing, listing, show
+from opspec.cli import bench, build, cache, check, doctor, fuzzing, listing, show, tune
 from opspec.errors import ArgumentError, Error
 from opspec.version import VERSION
 
@@ -16,6 +16,8 @@ app.command("check")(check.run)
 app.command("fuzz")(fuzzing.run)
 app.command("build")(build.run)
 app.command("doctor")(doctor.run)
+app.command("tune")(tune.run)
+app.command("bench")(bench.run)
 app.add_typer(cache.app, name="cache")
 
 

@@ -8,16 +8,21 @@ from opspec.errors import ArgumentError
 from opspec.spec.declaration import Declaration
 
 
-def narrow(ops: Sequence[Declaration], settings: Sequence[str] | None) -> list[dict[str, list[Choice]]]:
-    """For each op, the values allowed for the names that it has. A name that no op has is an error."""
+def narrow(
+    ops: Sequence[Declaration], settings: Sequence[str] | None, sizes: bool = False
+) -> list[dict[str, list[Choice]]]:
+    """For each op, the values allowed for the names that it has. A name that no op has is an error.
+
+    With `sizes`, dynamic Dims can be set too.
+    """
     narrowed: list[dict[str, list[Choice]]] = [{} for _ in ops]
     for setting in settings or ():
         name, equals, values = (part.strip() for part in setting.partition("="))
         if not equals or not values:
             raise ArgumentError(f"--set {setting}: expected NAME=VALUE, or NAME=VALUE,VALUE.")
-        holders = [(op, found) for op, found in zip(ops, narrowed, strict=True) if name in settable(op)]
+        holders = [(op, found) for op, found in zip(ops, narrowed, strict=True) if name in settable(op, sizes)]
         if not holders:
-            names = ", ".join(dict.fromkeys(name for op in ops for name in settable(op)))
+            names = ", ".join(dict.fromkeys(name for op in ops for name in settable(op, sizes)))
             raise ArgumentError(f"--set {setting}: there is nothing named {name} to set. There are: {names}.")
         for text in values.split(","):
             parsed = [(found, parse_choice(op, name, text.strip())) for op, found in holders]

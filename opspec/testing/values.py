@@ -12,6 +12,8 @@ from opspec.spec.formats import Format, u64
 # Simplest first. "unit" is Gaussian at the scale nearest to 1; under "mixed" each argument takes a kind of its own.
 KINDS = ("unit", "scaled", "ties", "zeros", "constant_rows", "one_sign", "spiky", "wide", "special", "mixed")
 
+_MOST_DRAWN = 4_194_301  # larger arrays, as for timing, repeat; a prime, so that no two rows are alike
+
 Shape = tuple[int, ...]
 
 
@@ -26,7 +28,10 @@ def fill(
         return format.round(_offsets(evaluate(domain.end, sizes), shape, kind, rng))
     domain = domain or Values()
     draw = _floats if format.kind == "float" else _integers
-    array = np.array(draw(domain, format, shape, kind, rng))
+    if math.prod(shape) > _MOST_DRAWN:
+        array = np.resize(draw(domain, format, (_MOST_DRAWN,), kind, rng), shape)
+    else:
+        array = np.array(draw(domain, format, shape, kind, rng))
     if domain.shape is not None:
         array = format.round(domain.shape(array, rng, sizes))
     return array

@@ -1,0 +1,1 @@
+"""Time an op on the GPU, and search its variants and Params."""

@@ -1,0 +1,81 @@
+"""A private copy of one call on the GPU, to run and time as often as needed."""
+
+import dataclasses
+
+import numpy as np
+
+from opspec.runtime.arrays.foreign_arrays import FOREIGN
+from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.call import Call, check_call
+from opspec.runtime.gpu import device as gpu
+from opspec.runtime.gpu import driver
+from opspec.runtime.gpu.job import ALIGNMENT, Job
+from opspec.runtime.gpu.staging import POISON, download
+from opspec.runtime.program import Selector
+from opspec.runtime.tuner.clock import Clock
+from opspec.spec.arguments import Seed
+
+
+class Workbench:
+    """The caller's arrays are only read. The copies have their strides and alignment."""
+
+    def __init__(self, original: Call) -> None:
+        self.device = gpu.get(gpu.current_ordinal() if original.device == HOST else original.device)
+        self.card, self.arch, self.sm_count = self.device.name, self.device.arch, self.device.sm_count
+        self.device.synchronize(original.stream)
+        op, arguments = original.op, dict(original.arguments)
+        for name in op.tensors.keys() & original.views.keys():
+            copies = [self._copy_of(view) for view in original.views[name]]
+            arguments[name] = copies if original.is_list(name) else copies[0]
+        for name, kind in op.inputs.items():
+            if isinstance(kind, Seed) and arguments[name] is None:
+                arguments[name] = 0  # fresh draws could not be compared with the reference's
+        with FOREIGN.on_stream(self.device.ordinal, 0):
+            out = [self._copy_of(original.views[name][0]) for name in original.out] or [
+                FOREIGN.empty(o.shape, o.format, self.device.ordinal) for o in original.match.outputs.values()
+            ]
+        self.call = check_call(op, arguments, out)
+        self._before = {
+            name: self._copy_of(self.call.views[name][0]) for name in self.call.written if name in op.tensors
+        }
+        self._clock = Clock(self.device)
+
+    def _copy_of(self, view: View) -> View:
+        low, high = view.span
+        memory = self.device.allocate(high - low + ALIGNMENT)
+        address = memory.address + low % ALIGNMENT + view.address - low
+        copy = dataclasses.replace(view, address=address, device=self.device.ordinal, owner=memory)
+        self._copy(view, copy)
+        return copy
+
+    def _copy(self, source: View, target: View) -> None:
+        low, high = source.span
+        if high > low:
+            with self.device.current():
+                function = "cuMemcpyHtoDAsync" if source.device == HOST else "cuMemcpyDtoDAsync"
+                driver.call(function, target.span[0], low, high - low, 0)
+
+    def _restore(self) -> None:
+        for name, before in self._before.items():
+            self._copy(before, self.call.views[name][0])
+
+    def run(self, selector: Selector) -> dict[str, np.ndarray]:
+        """Return all that the call writes. What it leaves unwritten is poison, not an earlier result."""
+        job, written = Job(self.call, selector, lasting=True), {n: self.call.views[n][0] for n in self.call.written}
+        for name in self.call.out:
+            low, high = written[name].span
+            self.device.fill(low, high - low, bytes([POISON]), 0)
+        self._restore()
+        job.on_stream(0)()
+        results = {name: download(self.device, view, 0) for name, view in written.items()}
+        self._restore()
+        return results
+
+    def time(self, selector: Selector) -> float:
+        """In microseconds."""
+        job = Job(self.call, selector, lasting=True)
+        return self._clock.time(job.on_stream(0), self._restore, len(job.steps))
+
+    def check_health(self) -> None:
+        """Raise if a fault has spoiled the context."""
+        self.device.synchronize(0)
