@@ -5,6 +5,7 @@ import contextlib
 import json
 import json.scanner
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 from opspec.errors import Error
 
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[}\]])')
 _KINDS = {str: "a string", int: "a whole number", dict: "an object", list: "a list"}
 
 
@@ -67,7 +69,8 @@ def spelling(value: Any) -> str:
 
 
 def parse(text: str, path: Path, first_line: int = 1) -> Fields:
-    """Parse one JSON object. Each object inside it becomes a Fields too."""
+    """Parse one JSON object. Each object inside it becomes a Fields too. Deleting a last item may leave its comma."""
+    text = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or " ", text)
     decoder: Any = json.JSONDecoder(object_pairs_hook=list)
     parse_pairs = decoder.parse_object
 

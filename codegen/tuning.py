@@ -72,6 +72,7 @@ def _load(path: Path, *stamp: int) -> tuple[Winner, ...]:
     if document.values.get("format") != FORMAT:
         raise document.fault(f'this is not a tuning file: it lacks "format": "{FORMAT}".')
     document.check_version(VERSION)
+    document.allow("format", "version", "entries")
     entries = document.get("entries", list)
     for entry in entries:
         if not isinstance(entry, Fields):

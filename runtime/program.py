@@ -46,7 +46,7 @@ def _open(folder: Path) -> Bundle:
 
 def current_bundle() -> Bundle | None:
     folder = settings.bundle_folder()
-    return folder and _open(folder)
+    return None if folder is None else _open(folder)
 
 
 class Selector:

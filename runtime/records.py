@@ -38,7 +38,7 @@ def note(path: Path, op: Declaration, plan: Plan) -> None:
             data = file.read()
             encoding = documents.encoding_of(data)
             text = data.decode(encoding, errors="replace")
-            if line not in text:
+            if line not in text.splitlines():
                 opening = "\n" if text and text[-1] not in "\r\n" else ""  # an editor may leave the last line open
                 file.write(f"{opening}{line}\n".encode(encoding))
     except OSError as error:  # the workload matters more than its record

@@ -50,7 +50,7 @@ def check_names(name: str, ops: Sequence[Declaration]) -> None:
 def files(name: str, contents: Sequence[Specialisation], builds: Mapping[KernelPlan, Build]) -> dict[str, bytes]:
     import jinja2
 
-    shared, ops = Shared(builds), []
+    shared, ops = Shared(builds), list[dict[str, Any]]()
     for op in dict.fromkeys(entry.op for entry in contents):
         own = [entry for entry in contents if entry.op is op]
         tables = Tables(op, own, shared)

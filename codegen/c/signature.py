@@ -17,7 +17,7 @@ CODES = {name: code for code, name in enumerate(_NUMBERED, start=1)}
 _C_TYPES = {"f64": "double", "f32": "float"} | {n: f.c_type for n, f in FORMATS.items() if f.kind in ("int", "uint")}
 # C++ keywords are refused in a declaration. These are C's own, ours, and what standard headers make into macros.
 _TAKEN = re.compile(
-    r"restrict|typeof\w*|scratch(_bytes)?|opspec_\w*|OPSPEC_\w*|_[A-Z_]\w*|\w+_t|linux|unix|errno|complex|noreturn|I"
+    r"typeof\w*|scratch(_bytes)?|opspec_\w*|OPSPEC_\w*|_[A-Z_]\w*|\w+_t|linux|unix|errno|complex|noreturn|I"
     r"|NULL|EOF|NAN|INFINITY|std(in|out|err)|(U?INT|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)\w*_(MIN|MAX|WIDTH)"
 )
 

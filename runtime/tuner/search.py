@@ -54,7 +54,10 @@ class Tuning:
 
 def save(result: Tuning, path: Path | None = None) -> None:
     """Calls in this process use it from now on."""
-    tuning.save(path or settings.tuning_file(), result.entry)
+    try:
+        tuning.save(path or settings.tuning_file(), result.entry)
+    except Error as error:
+        raise Error(f"{error} OPSPEC_TUNING can name another file. The result, not saved, was:\n{result}") from None
     for runner in list(Runner.by_token.values()):
         if runner.op.name == result.entry.op:
             runner.selector.forget()

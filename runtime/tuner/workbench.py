@@ -1,11 +1,11 @@
 """A private copy of one call on the GPU, to run and time as often as needed."""
 
 import dataclasses
+import math
 
 import numpy as np
 
-from opspec.runtime.arrays.foreign_arrays import FOREIGN
-from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.arrays.view import HOST, Shaped, View
 from opspec.runtime.call import Call, check_call
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
@@ -30,15 +30,17 @@ class Workbench:
         for name, kind in op.inputs.items():
             if isinstance(kind, Seed) and arguments[name] is None:
                 arguments[name] = 0  # fresh draws could not be compared with the reference's
-        with FOREIGN.on_stream(self.device.ordinal, 0):
-            out = [self._copy_of(original.views[name][0]) for name in original.out] or [
-                FOREIGN.empty(o.shape, o.format, self.device.ordinal) for o in original.match.outputs.values()
-            ]
+        given = [self._copy_of(original.views[name][0]) for name in original.out]
+        out = given or [self._empty(output) for output in original.match.outputs.values()]
         self.call = check_call(op, arguments, out)
         self._before = {
             name: self._copy_of(self.call.views[name][0]) for name in self.call.written if name in op.tensors
         }
         self._clock = Clock(self.device)
+
+    def _empty(self, output: Shaped) -> View:
+        memory = self.device.allocate(math.prod(output.shape) * output.format.size)
+        return View.dense(memory.address, output.shape, output.format, self.device.ordinal, memory)
 
     def _copy_of(self, view: View) -> View:
         low, high = view.span
