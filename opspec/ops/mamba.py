@@ -93,7 +93,7 @@ def _scan_variants() -> list[Variant]:
         Variant(
             "split",
             [pack, scan("summarise", segments, segment_tiles), carry, scan("resume", segments, segment_tiles)],
-            prefer=(3 * blocks <= SM_COUNT) & (LENGTH >= 768),
+            prefer=(3 * blocks <= SM_COUNT) & (LENGTH >= 512),
             scratch=packed | summaries,
             define=sizes,
         ),

@@ -1,7 +1,7 @@
 {% include "lib/reduce.cuh" %}
 {% include "lib/vector.cuh" %}
 {% include "mamba/step_size.cuh" %}
-// One token of the recurrence on ROWS rows of a state, by LANES neighbouring lanes that each take WIDTH columns at a time.
+// One token of the recurrence on ROWS rows of a state, by LANES neighbouring lanes, WIDTH columns each at a time.
 
 // What a token does to one row: h = decay * h + drive * B.
 struct RowUpdate { float decay, drive; };
@@ -10,7 +10,8 @@ struct RowUpdate { float decay, drive; };
 __forceinline__ Vector<T, WIDTH> load_columns(const T* source) {
   using Columns = Vector<T, WIDTH>;
   constexpr int ALIGNMENT = Columns::BYTES < 16 ? Columns::BYTES : 16;
-  return reinterpret_cast<uintptr_t>(source) % ALIGNMENT == 0 ? Columns::load(source) : Columns::load_first(source, WIDTH);
+  const bool aligned = reinterpret_cast<uintptr_t>(source) % ALIGNMENT == 0;
+  return aligned ? Columns::load(source) : Columns::load_first(source, WIDTH);
 }
 
 // Updates the first `rows` rows, and gives every lane each row's C . h. `update(row)` is called once the state's loads
@@ -24,7 +25,8 @@ __forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const 
   for (int n = threadIdx.x % LANES * WIDTH; n < STATE_DIM && rows > 0; n += LANES * WIDTH) {
     Vector<Stored, WIDTH> h[ROWS];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) h[row] = Vector<Stored, WIDTH>::load(state + min(row, rows - 1) * row_stride + n);
+    for (int row = 0; row < ROWS; ++row)
+      h[row] = Vector<Stored, WIDTH>::load(state + min(row, rows - 1) * row_stride + n);
     RowUpdate updates[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) updates[row] = update(min(row, rows - 1));

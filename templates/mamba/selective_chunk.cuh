@@ -15,8 +15,8 @@ struct alignas(16) Fragment { float2 b, c; };
 
 struct Halves {
   uint32_t high, low;
-  // The tensor cores ignore the last 13 bits, so the number can stand for its own high half.
-  __forceinline__ Halves(float x) : high(__float_as_uint(x)), low(__float_as_uint(x - __uint_as_float(high & 0xffffe000u))) {}
+  __forceinline__ Halves(float x)
+      : high(__float_as_uint(x) & 0xffffe000u), low(__float_as_uint(x - __uint_as_float(high))) {}
 };
 
 // large + small += a b, where a's columns and b's rows come in the order 0, 2, 4, 6, 1, 3, 5, 7. `a` is laid out as the
@@ -24,7 +24,9 @@ struct Halves {
 __forceinline__ void split_product(float (&large)[4], float (&small)[4], const float (&a)[4], float2 b) {
   const Halves a0(a[0]), a1(a[2]), a2(a[1]), a3(a[3]), b0(b.x), b1(b.y);
   const uint32_t high[4] = {a0.high, a1.high, a2.high, a3.high}, low[4] = {a0.low, a1.low, a2.low, a3.low};
-  mma_m16n8k8_tf32(small, low, b0.high, b1.high);
+  // The tensor cores ignore the last 13 bits, so a number can stand for its own high half.
+  const uint32_t whole0 = __float_as_uint(b.x), whole1 = __float_as_uint(b.y);
+  mma_m16n8k8_tf32(small, low, whole0, whole1);
   if constexpr (is_same<T, float>) mma_m16n8k8_tf32(small, high, b0.low, b1.low);
-  mma_m16n8k8_tf32(large, high, b0.high, b1.high);
+  mma_m16n8k8_tf32(large, high, whole0, whole1);
 }

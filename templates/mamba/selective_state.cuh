@@ -1,4 +1,5 @@
-// The state of 16 channels in one warp's registers: lane (g, t) has channels g and g + 8, values 2t and 2t + 1 of each slice.
+// The state of 16 channels in one warp's registers: lane (g, t) has channels g and g + 8, and of each slice the values
+// 2t and 2t + 1.
 struct WarpState {
   float h[SLICES][4];
 

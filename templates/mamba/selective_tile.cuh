@@ -20,38 +20,59 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the declaration and the template disagree about shared memory");
 
-// The token threads copy a dense array together.
-template <class Array> __forceinline__ void fetch_dense(Array& target, const float* source, int thread) {
-  constexpr int PIECES = sizeof(Array) / 16;
-#pragma unroll
-  for (int first = 0; first < PIECES; first += TOKEN_THREADS) {
-    const int i = first + thread;
-    if (first + TOKEN_THREADS <= PIECES || i < PIECES) copy_async<16>(reinterpret_cast<float4*>(&target) + i, source + 4 * i);
-  }
-}
+// One token thread's share of copying a dense array, one Tile after another.
+template <class Tile> struct DenseFetcher {
+  static constexpr int PIECES = sizeof(Tile) / 16;
+  const float4* source;
+  int thread;
 
-// One token thread's share of copying u or dt, tile after tile. Whatever lies outside the array becomes zero.
+  __forceinline__ DenseFetcher(const float* start, int token_thread)
+      : source(reinterpret_cast<const float4*>(start) + token_thread), thread(token_thread) {}
+
+  __forceinline__ void fetch_next(Tile& tile) {
+#pragma unroll
+    for (int first = 0; first < PIECES; first += TOKEN_THREADS) {
+      if (first + TOKEN_THREADS <= PIECES || first + thread < PIECES)
+        copy_async<16>(reinterpret_cast<float4*>(&tile) + thread + first, source + first);
+    }
+    source += PIECES;
+  }
+};
+
+// The same for u or dt, whose rows may be strided, ragged or misaligned.
 struct RowFetcher {
   static constexpr int WIDTH = 16 / sizeof(T), PER_ROW = TILE_CHANNELS / WIDTH, ROWS_AT_ONCE = TOKEN_THREADS / PER_ROW;
   const T* source;
-  int64_t stride;
+  int64_t jump;
   int row, column, columns;
-  bool aligned;
+  bool whole_vectors;
 
-  __forceinline__ RowFetcher(const T* corner, int64_t row_stride, int channels, int thread)
-      : stride(row_stride), row(thread / PER_ROW), column(thread % PER_ROW * WIDTH) {
+  __forceinline__ RowFetcher(const T* corner, int64_t stride, int channels, int thread)
+      : jump(ROWS_AT_ONCE * stride), row(thread / PER_ROW), column(thread % PER_ROW * WIDTH) {
     source = corner + row * stride + column;
-    columns = max(0, min(WIDTH, channels - column));
-    aligned = reinterpret_cast<uintptr_t>(corner) % 16 == 0 && stride % WIDTH == 0;
+    columns = channels - column;
+    whole_vectors = reinterpret_cast<uintptr_t>(corner) % 16 == 0 && stride % WIDTH == 0 && columns >= WIDTH;
   }
 
-  __forceinline__ void fetch_next(T (&tile)[TILE_TOKENS][TILE_CHANNELS], int tokens) {
+  // Rows past the last of `tokens` are set to `padding`.
+  __forceinline__ void fetch_next(T (&tile)[TILE_TOKENS][TILE_CHANNELS], int tokens, float padding) {
+    if (whole_vectors && tokens == TILE_TOKENS) {
 #pragma unroll
-    for (int first = 0; first < TILE_TOKENS; first += ROWS_AT_ONCE, source += ROWS_AT_ONCE * stride) {
-      const int count = first + row < tokens ? columns : 0;
-      T* target = &tile[first + row][column];
-      if (aligned) copy_async_partial<16>(target, source, count * sizeof(T));
-      else Vector<T, WIDTH>::load_first(source, count).store(target);
+      for (int first = 0; first < TILE_TOKENS; first += ROWS_AT_ONCE, source += jump)
+        copy_async<16>(&tile[first + row][column], source);
+      return;
+    }
+    float filler[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) filler[i] = padding;
+#pragma unroll 1
+    for (int token = row; token < TILE_TOKENS; token += ROWS_AT_ONCE, source += jump) {
+      T* target = &tile[token][column];
+      if (token >= tokens) Vector<T, WIDTH>::round(filler).store(target);
+      else if (whole_vectors) copy_async<16>(target, source);
+      else Vector<T, WIDTH>::load_first(source, columns).store(target);
     }
   }
 };
+
+__forceinline__ int next_stage(int stage) { return stage + 1 == STAGES ? 0 : stage + 1; }

@@ -14,14 +14,16 @@ __forceinline__ float fast_reciprocal(float x) {
   return reciprocal;
 }
 
-// max(x, 0) + ln(1 + e) with e = exp(-|x|), which cannot overflow. The logarithm is the series of 2 atanh(e / (2 + e)),
-// which keeps its relative accuracy where e is tiny.
+// max(x, 0) + ln(1 + e) with e = exp(-|x|), which cannot overflow. The polynomial is the minimax one for ln(1 + e) / e
+// on [0, 1], within 4e-8, so the result keeps its relative accuracy where e is tiny.
 __forceinline__ float softplus(float x) {
-  const float e = fast_exp2(-fabsf(x) * LOG2_E), s = e * fast_reciprocal(2.0f + e), square = s * s;
-  float series = 2.0f / 13;
+  constexpr float COEFFICIENTS[] = {0.0053648166f, -0.030065764f, 0.07920449f,  -0.13753799f, 0.19153653f,
+                                    -0.24857163f,  0.33321324f,   -0.49999648f, 1.0f};
+  const float e = fast_exp2(-fabsf(x) * LOG2_E);
+  float quotient = COEFFICIENTS[0];
 #pragma unroll
-  for (int power = 11; power > 0; power -= 2) series = fmaf(series, square, 2.0f / power);
-  return fmaf(series, s, fmaxf(x, 0.0f));
+  for (int i = 1; i < 9; ++i) quotient = fmaf(quotient, e, COEFFICIENTS[i]);
+  return fmaf(quotient, e, fmaxf(x, 0.0f));
 }
 
 // The step: `biased_dt` is dt + dt_bias, and `low` and `high` are dt_limit. As in torch.clamp, `high` wins.
