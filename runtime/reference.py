@@ -72,7 +72,7 @@ def run_reference(call: Call) -> dict[str, np.ndarray]:
     return {name: output.format.round(results[name]) for name, output in call.match.outputs.items()}
 
 
-def expectations(call: Call) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
+def expectations(call: Call, axis_cap: float = np.inf) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
     """The reference's results, and each element's bound, or None for equal bits."""
     arguments: dict[str, Any] = reference_arguments(call)
     expected = evaluate_reference(call, arguments)
@@ -83,5 +83,6 @@ def expectations(call: Call) -> tuple[dict[str, np.ndarray], dict[str, np.ndarra
         if isinstance(accuracy, Within):
             bounds[name] = compare.declared_bound(accuracy, result, format, arguments)
         elif isinstance(accuracy, Sensitivity) and format.kind == "float":
-            bounds[name] = sensitivities.bound(name, result, format, format_of(accuracy.precision, call.match.choices))
+            precision = format_of(accuracy.precision, call.match.choices)
+            bounds[name] = sensitivities.bound(name, result, format, precision, axis_cap)
     return expected, bounds

@@ -139,10 +139,13 @@ class Sensitivities:
             self._spreads[working] = spread
         return self._spreads[working]
 
-    def bound(self, name: str, expected: np.ndarray, format: Format, precision: Format) -> np.ndarray:
+    def bound(
+        self, name: str, expected: np.ndarray, format: Format, precision: Format, axis_cap: float = np.inf
+    ) -> np.ndarray:
+        """A longer axis than `axis_cap` counts as that long."""
         working = f64 if precision is f64 else f32
         arrays = [expected, *(value for value in self._arguments.values() if isinstance(value, np.ndarray))]
-        longest = max(max(array.shape, default=1) for array in arrays)
+        longest = min(axis_cap, max(max(array.shape, default=1) for array in arrays))
         largest = max(map(_largest, (expected, *self._floats.values())))
         with np.errstate(all="ignore"):
             spread = self._spread(working)[name]

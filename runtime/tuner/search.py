@@ -27,6 +27,7 @@ from opspec.spec import compare
 from opspec.spec.kernels import Variant
 
 _EXHAUSTIVE = 32  # a variant with more combinations is searched one Param at a time
+_AXIS_CAP = 4096  # the default bound grows with the longest axis, and at millions of elements would pass anything
 _NOISE_SHARE, _NOISE_MICROSECONDS = 0.03, 0.3
 
 
@@ -70,7 +71,7 @@ class Search:
     def __init__(self, bench: Workbench, narrowed: Mapping[str, Sequence[Choice]]) -> None:
         self.bench, self.op, self.narrowed = bench, bench.call.op, narrowed
         self.choices, self.values = bench.call.match.choices, bench.call.values | {"SM_COUNT": bench.sm_count}
-        self.expected, self.bounds = expectations(bench.call)
+        self.expected, self.bounds = expectations(bench.call, _AXIS_CAP)
         self.tried: dict[str, Candidate] = {}
         self._verdicts: dict[bytes, str | None] = {}
 

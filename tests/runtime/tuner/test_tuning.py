@@ -88,6 +88,16 @@ def test_a_large_space_is_climbed_one_param_at_a_time(monkeypatch):
     assert (result.best.pins["BLOCK_DIM"], len(result.candidates)) == (128, 10)
 
 
+def test_a_long_axis_does_not_hide_a_wrong_result():
+    bench = SimulatedBench(2**19, lambda BLOCK_DIM, **_: 1000 / BLOCK_DIM)
+    x = bench.call.arguments["x"]
+    bench.run = lambda selector: {
+        "before": x,
+        "x": (x + 1) * np.float32(1.02 if selector.pins["BLOCK_DIM"] == 128 else 1),
+    }
+    assert search.Search(bench, {"STYLE": [0], "BLOCK_DIM": [64, 128]}).run().best.pins["BLOCK_DIM"] == 64
+
+
 def test_when_every_candidate_is_wrong_nothing_wins():
     with pytest.raises(opspec.KernelFault, match="no candidate passed"):
         search.Search(SimulatedBench(100, larger_and_wronger_is_faster), {"STYLE": [1], "BLOCK_DIM": [128]}).run()
