@@ -21,7 +21,7 @@ T = DType("T", f32, bf16, f16)
 RATES = Values(high=0.0, scales=(0.01, 16.0))
 
 BLOCK_DIM = Param("BLOCK_DIM", (64, 128, 256), default=128)
-ROWS = Param("ROWS", (1, 2, 4, 8), default=4)
+DEPTH = Param("DEPTH", (1, 2, 4), default=2)  # the rows of an f32 state that a step's thread has in flight
 _TOO_MANY_ROWS = "One step takes at most 2**31 channels over the whole batch: split the batch"
 
 
@@ -123,15 +123,17 @@ def selective_scan(
     return y
 
 
-def _step_variants(template: str, teams: Size, columns: Dim, size: Size, **define: Size) -> list[Variant]:
-    """`teams` sets of lanes each take ROWS rows of a state whose values have `size` bytes."""
+def _step_variants(template: str, items: Size, height: Dim, columns: Dim, size: Size, **define: Size) -> list[Variant]:
+    """For `items` states of `height` rows, whose values have `size` bytes. A team of lanes takes a few rows of one."""
+    rows = where(size == 4, DEPTH, 4 * DEPTH)  # 16-bit values need more work for each byte, so share the rest widely
+    teams = items * ceil_div(height, rows)
 
     def variant(name: str, width: Size, when: Size) -> Variant:
         lanes: Size = 32
         for fewer in (16, 8, 4, 2, 1):
             lanes = where(columns <= fewer * width, fewer, lanes)
         kernel = Kernel(template, grid=ceil_div(teams * lanes, BLOCK_DIM), block=BLOCK_DIM)
-        return Variant(name, [kernel], when=when, define={"WIDTH": width, "LANES": lanes, **define})
+        return Variant(name, [kernel], when=when, define={"WIDTH": width, "LANES": lanes, "ROWS": rows, **define})
 
     return [
         variant("vectorised", 16 // size, (columns * size % 16 == 0) & aligned("state", 16)),
@@ -142,7 +144,7 @@ def _step_variants(template: str, teams: Size, columns: Dim, size: Size, **defin
 @op(
     inputs=_channel_inputs(BATCH),
     outputs={"y": Tensor(T, BATCH, CHANNELS)},
-    variants=_step_variants("mamba/selective_step.cu.j2", BATCH * ceil_div(CHANNELS, ROWS), STATE_DIM, 4),
+    variants=_step_variants("mamba/selective_step.cu.j2", BATCH, CHANNELS, STATE_DIM, 4),
     requires=[(BATCH * CHANNELS <= 2**31, _TOO_MANY_ROWS)],
     flops=6 * BATCH * CHANNELS * STATE_DIM,
     example={"BATCH": 128, "CHANNELS": 5120, "STATE_DIM": 64},
@@ -186,7 +188,8 @@ STATE = DType("STATE", f32, bf16, f16)
     outputs={"y": Tensor(T, BATCH, HEADS, HEAD_DIM)},
     variants=_step_variants(
         "mamba/ssd_step.cu.j2",
-        BATCH * HEADS * ceil_div(HEAD_DIM, ROWS),
+        BATCH * HEADS,
+        HEAD_DIM,
         HEAD_STATE_DIM,
         STATE.size,
         HEADS_PER_GROUP=HEADS // GROUPS,
