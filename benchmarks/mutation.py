@@ -10,6 +10,7 @@ A survivor is marked "same PTX" if the compiler erased the edit; it still counts
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import json
 import multiprocessing
@@ -21,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import Pool
 from pathlib import Path
@@ -40,23 +41,20 @@ BAR = 0.9
 ARCHS = ("sm_90a", "sm_80", "sm_75")
 RENDERINGS = 6  # of each variant, to find the lines that it can include
 
-_SWAPS = {"<": "<=", "<=": "<", ">": ">=", ">=": ">", "+": "-", "-": "+", "*": "+", "/": "%", "%": "/", "+=": "-="}
-_SWAPS |= {"&&": "||", "||": "&&", "==": "!=", "!=": "==", "<<": ">>", ">>": "<<", "min": "max", "max": "min"}
+_OFF_BY_ONE = {"<": ("<=", "+ 1 <"), "<=": ("<", "<= 1 +"), ">": (">=", "> 1 +"), ">=": (">", "+ 1 >=")}
+_SWAPS = {"+": "-", "-": "+", "*": "+", "/": "%", "%": "/", "+=": "-=", "<<": ">>", ">>": "<<"}
+_SWAPS |= {"&&": "||", "||": "&&", "==": "!=", "!=": "==", "min": "max", "max": "min"}
 
-
-def _next_number(match: re.Match[str]) -> str:
-    return str(float(match[0]) + 1 if "." in match[0] else int(match[0]) + 1)
-
-
-EDITS: dict[str, tuple[str, Callable[[re.Match[str]], str]]] = {
-    "bound": (r"(?<= )[<>]=?(?= )", lambda match: _SWAPS[match[0]]),
-    "barrier": (
-        r"(?<![\w.])[\w.]*(?:(?<!a)sync|wait|fence|barrier)\w*(?:<[^;()]*>)?\([^;{]*\);",
-        lambda _: ";",
+# For each kind: what to look for, and what it may become.
+EDITS: dict[str, tuple[str, Callable[[str], Sequence[str]]]] = {
+    "bound": (r"(?<= )[<>]=?(?= )", _OFF_BY_ONE.__getitem__),
+    "barrier": (r"(?<![\w.])[\w.]*(?:(?<!a)sync|wait|fence|barrier)\w*(?:<[^;()]*>)?\([^;{]*\);", lambda _: [";"]),
+    "index": (r"(?<=[\w\])]\[)[^\[\]]*[a-z][^\[\]]*(?=\])", lambda text: [f"({text}) + 1"]),
+    "operator": (r"(?<= )(?:[-+*/%]|\+=|&&|\|\||[=!]=|<<|>>)(?= )|m(?:in|ax)(?=f?\()", lambda text: [_SWAPS[text]]),
+    "constant": (
+        r"(?<![\w.])(?<!e-)\d+(?:\.\d*)?(?![\dx.e])",
+        lambda text: [str((float if "." in text else int)(text) + 1)],
     ),
-    "index": (r"(?<=[\w\])]\[)[^\[\]]*[a-z][^\[\]]*(?=\])", lambda match: f"({match[0]}) + 1"),
-    "operator": (r"(?<= )(?:[-+*/%]|\+=|&&|\|\||[=!]=|<<|>>)(?= )|m(?:in|ax)(?=f?\()", lambda match: _SWAPS[match[0]]),
-    "constant": (r"(?<![\w.])(?<!e-)\d+(?:\.\d*)?(?![\dx.e])", _next_number),
 }
 _NOT_CODE = re.compile(r'^\s*#.*|static_assert.*|\{\{.*?\}\}|"[^"]*"')
 _ARRAY_DECLARATION = re.compile(r"^\s*(?!return|else|const auto&)[\w:<>, ]+[ *&]\w+\[[^=]*(?:;|= \{.*)\s*$")
@@ -77,14 +75,20 @@ class Mutant:
 
 
 def included_lines(targets: list[str], index: int) -> list[tuple[Line, Host]]:
-    """The lines that each variant of one op includes, each with the first architecture on which it does."""
-    op, found = find(targets)[index]._declaration, dict[tuple[Line, str], str]()
+    """The lines that each variant of one op includes, on its first architecture, or on all if the file asks which."""
+    op, found = find(targets)[index]._declaration, dict[tuple[Line, str, str], str]()
     for variant, arch in itertools.product(op.variants, ARCHS):
         sampler = Sampler(op, variant, arch, (8,), {}, seed=0)
         for specialisation in itertools.islice(iter(sampler.take, None), RENDERINGS if arch == ARCHS[0] else 2):
             for line in rendered_lines(op, specialisation.plan):
-                found.setdefault((line, variant.name), arch)
-    return [(line, (index, name, arch)) for (line, name), arch in found.items() if not line[0].startswith("lib/")]
+                if not line[0].startswith("lib/"):
+                    found.setdefault((line, variant.name, arch if _asks_for_arch(line[0]) else ""), arch)
+    return [(line, (index, name, arch)) for (line, name, _), arch in found.items()]
+
+
+@functools.cache
+def _asks_for_arch(file: str) -> bool:
+    return "ARCH" in (ROOT / file).read_text()
 
 
 def hosts_by_line(targets: list[str], pool: Pool) -> dict[Line, list[Host]]:
@@ -105,8 +109,8 @@ def mutants(hosts: dict[Line, list[Host]], seed: int) -> Iterator[Mutant]:
             if kind == "index" and _ARRAY_DECLARATION.match(masked):
                 continue  # an extent, not an index
             for match in re.finditer(pattern, masked):
-                if "@" not in match[0] or kind == "barrier":
-                    after = before[: match.start()] + edit(match) + before[match.end() :]
+                for new in edit(before[match.start() : match.end()]):
+                    after = before[: match.start()] + new + before[match.end() :]
                     by_kind[kind].append(Mutant(kind, file, number, before, after, tuple(hosts[file, number])))
     for group in by_kind.values():
         random.Random(seed).shuffle(group)

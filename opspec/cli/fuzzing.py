@@ -8,7 +8,7 @@ import typer
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, over_ops
-from opspec.testing.fuzzer import EXAMPLES, Options, search
+from opspec.testing.fuzzer import Options, search
 from opspec.testing.report import Report
 from opspec.testing.targets import find
 from opspec.testing.trial import Venue
@@ -17,7 +17,8 @@ from opspec.testing.trial import Venue
 def run(
     targets: Targets = None,
     examples: Annotated[
-        int | None, typer.Option(min=1, help=f"Cases for each op: {EXAMPLES}, or with --time as many as fit.")
+        int | None,
+        typer.Option(min=1, help="Cases for each op. The default is 100 or more; with --time, as many as fit."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="The default is a fresh one, which is printed.")] = None,
     seconds: Annotated[float | None, typer.Option("--time", help="Seconds for each op, shrinking aside.")] = None,
@@ -32,7 +33,6 @@ def run(
     ops = find(targets)
     venue = Venue.of("sim" if coverage and backend in (None, "auto") else backend, arch)
     seed = random.randrange(10**6) if seed is None else seed
-    examples = EXAMPLES if examples is None and seconds is None else examples
     narrowed = narrow([op._declaration for op in ops], settings)
     options = [
         Options(venue, examples, seed, seconds, allowed, coverage) if all(allowed.values()) else None

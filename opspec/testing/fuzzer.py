@@ -17,7 +17,7 @@ from opspec.testing.specialisations import Sampler, Specialisation
 from opspec.testing.strategies import cases
 from opspec.testing.trial import Finding, Venue, run_case
 
-EXAMPLES = 100
+_EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8
 _CASES_PER_TURN = 40
 _SHRINK_SECONDS = 10.0
@@ -26,10 +26,10 @@ _FINAL = ("compile", "device")  # no smaller case would say more, and a GPU that
 
 @dataclass(frozen=True)
 class Options:
-    """examples: None goes on until `seconds` have passed. narrowed: the values allowed for some choices."""
+    """As for `fuzz`. narrowed: the values allowed for some choices."""
 
     venue: Venue
-    examples: int | None = EXAMPLES
+    examples: int | None = None
     seed: int = 0
     seconds: float | None = None
     narrowed: Mapping[str, Sequence[Choice]] = field(default_factory=dict)
@@ -49,14 +49,14 @@ def fuzz(
 ) -> Report:
     """Compare the op's kernels with its reference on drawn cases; raise AssertionError with a shrunk one if any fails.
 
-    examples: how many cases, shared among the variants; 100 unless `seconds` limits the run.
+    examples: how many cases, shared among the variants. The default is 100, or 32 for each variant if that is more;
+        with `seconds` it is as many as fit.
     backend: "sim", "gpu", or "both" to compare the two as well. By default, where host arrays run.
     coverage: list the template lines that no case ran, in the report's `unreached`.
     """
     __tracebackhide__ = True
     if not isinstance(op, Operation):
         raise ArgumentError(f"fuzz takes an op declared with @op, not {op!r}.")
-    examples = EXAMPLES if examples is None and seconds is None else examples
     report = search(op, Options(Venue.of(backend, arch), examples, seed, seconds, coverage=coverage))
     if report.failure:
         raise AssertionError(str(report.failure))
@@ -136,7 +136,8 @@ class _Search:
         if not firsts:
             raise ArgumentError(f"{op.name}: found no small call that these variants take on {venue.arch}.")
         samplers = list(firsts)
-        left = math.inf if options.examples is None else max(4, -(-options.examples // len(samplers)))
+        total = options.examples or max(_EXAMPLES, _EXAMPLES_PER_VARIANT * len(samplers))
+        left = math.inf if options.seconds and not options.examples else max(4, -(-total // len(samplers)))
         while left > 0:
             examples = int(min(left, _CASES_PER_TURN if left >= 1.5 * _CASES_PER_TURN else left))
             if options.seconds is not None and firsts:

@@ -7,7 +7,7 @@ import pytest
 
 from opspec.errors import Error
 from opspec.operation import Operation
-from opspec.testing.fuzzer import EXAMPLES, fuzz
+from opspec.testing.fuzzer import fuzz
 from opspec.testing.targets import find
 from opspec.testing.trial import BACKENDS
 
@@ -16,7 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opspec", "fuzzing GPU ops")
     add = group.addoption
     add("--opspec", action="append", metavar="TARGET", help="Fuzz the ops of a module, file.py or file.py:name.")
-    add("--opspec-examples", type=int, default=EXAMPLES, metavar="N", help=f"Cases for each op ({EXAMPLES}).")
+    add("--opspec-examples", type=int, metavar="N", help="Cases for each op (100 or more).")
     add("--opspec-seed", type=int, default=0, metavar="S", help="What decides the cases (0).")
     add("--opspec-backend", choices=BACKENDS, help="Where kernels run. The default is a GPU if there is one.")
     add("--opspec-arch", metavar="ARCH", help="As sm_80. The default is the GPU's, or the simulator's.")

@@ -71,9 +71,12 @@ class Range:
             self.values = [n for n in beyond if n <= 1.25 * next(filter(None, beyond), 0) + 8]
         self.rare: list[int] = []
         self.positive = [n for n in self.values if n] or self.values
-        around = {k * tile + step for tile in {*tiles, *hints, _WARP} for k in (1, 2, 3) for step in (-1, 0, 1)}
+        # Repeats are weights: the Dim's own tiles count for more than the warp and the block.
+        centres = [k * tile for tile in tiles for k in (1, 1, 1, 2, 2, 3)]
+        centres += [k * tile for tile in {*hints, _WARP} - tiles for k in (1, 2)]
         top = self.values[-1] if self.values else 0
-        self.edges = sorted({next(self.near(n)) for n in (1, top, *around) if n <= top}) or self.values
+        around = [1, top, top, *(centre + step for centre in centres for step in (-1, 0, 1))]
+        self.edges = sorted(next(self.near(n)) for n in around if 0 < n <= top) or self.values
 
     def near(self, wish: int) -> Iterator[int]:
         """All values, nearest first; 0 comes last unless it is wished for."""

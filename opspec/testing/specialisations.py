@@ -1,6 +1,8 @@
 """Choose a few specialisations that differ as much as they can, so that many cases share each compile."""
 
+import itertools
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -17,7 +19,7 @@ from opspec.testing.sizes import Range, Sizes, conjuncts, edges
 Narrowed: TypeAlias = Mapping[str, Sequence[Choice]]
 
 _ATTEMPTS = 300
-_RIVALS = 6  # of which the one with the most untried choices is taken
+_RIVALS = 8  # of which the one with the most untried pairs of choices is taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Sampler:
     ) -> None:
         self.op, self.variant, self.arch, self.sm_counts, self.narrowed = op, variant, arch, sm_counts, narrowed
         self.rng = random.Random(f"{seed} {op.name} {variant.name}")
-        self.tried: dict[tuple[str, Choice], int] = {}
+        self.tried, self.taken = Counter[object](), 0
         self._hardware = {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
         self._condition: Size = variant.when
         for condition, _ in op.requires:
@@ -48,12 +50,18 @@ class Sampler:
             if (choices := self._choices()) is not None:
                 rivals.append(choices)
             if len(rivals) >= _RIVALS or attempt == 1:
-                for choices in sorted(rivals, key=lambda rival: sum(self.tried.get(item, 0) for item in rival.items())):
+                for choices in sorted(rivals, key=lambda rival: sum(self.tried[pair] for pair in self._traits(rival))):
                     if (found := self._specialise(choices)) is not None:
-                        self.tried |= {item: self.tried.get(item, 0) + 1 for item in choices.items()}
+                        self.tried.update(self._traits(choices))
+                        self.taken += 1
                         return found
                 rivals.clear()
         return None
+
+    def _traits(self, choices: Mapping[str, Choice]) -> list[object]:
+        """Each choice, and each pair. Static sizes count as the same if they round up to one power of two."""
+        singles = [(name, (int(v) - 1).bit_length() if name in self.op.dims else v) for name, v in choices.items()]
+        return [*singles * len(singles), *itertools.combinations(singles, 2)]
 
     def _specialise(self, choices: dict[str, Choice]) -> Specialisation | None:
         plan = specialise(self.op, self.variant, choices, self.arch)
@@ -80,6 +88,8 @@ class Sampler:
         for name in (*op.switches, *op.dtypes, *last):
             options = list(self._options(name, chosen))
             self.rng.shuffle(options)
+            if name in static and self.taken % 4 == 1 and self.rng.random() < 0.8:
+                options.sort(reverse=True)  # templates keep their rarest paths for the largest sizes
             possible = (option for option in options if self._is_open(chosen | {name: option}))
             if (option := next(possible, None)) is None:
                 return None

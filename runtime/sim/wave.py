@@ -109,7 +109,9 @@ class Wave:
     def initial_value(self, key: int | str, everyone: Cohort) -> np.ndarray:
         if isinstance(key, str):
             return np.atleast_1d(FIXED[key](everyone)).astype(np.uint32, copy=False)
-        return np.zeros(1, self.launch.kernel.register_dtypes[key])
+        # Not zero, or a variable that was never initialised would pass for one that was.
+        dtype = np.dtype(self.launch.kernel.register_dtypes[key])
+        return np.zeros(1, bool) if dtype.kind == "b" else np.full(dtype.itemsize, 0x7B, np.uint8).view(dtype)
 
     def retire(self, c: Cohort) -> None:
         self.population -= c.size

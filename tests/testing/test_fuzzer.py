@@ -19,6 +19,7 @@ BUGS = {
     "a last element left out": (gelu, "i < M * N", "i + 1 < M * N", "unwritten"),
     "a constant wrong in its fourth digit": (gelu, "0.044715f", "0.044815f", "expected"),
     "a wrong epsilon": (layer_norm, "1e-5f", "1e-6f", "expected"),
+    "a sum that starts undefined": (prefix_sum, "float sum = 0.0f;", "float sum;", "expected"),
     "a missing barrier": (layer_norm, "__syncthreads();  // the", "// the", "race"),
     "a sum kept in f16": (matmul, "sum += float(a", "sum = float(f16(sum)) + float(a", "expected"),
     "a maximum that starts at 0": (softmax, "top = -INFINITY", "top = 0.0f", "expected"),
