@@ -10,7 +10,7 @@ from opspec.spec.accuracy import Within
 from opspec.spec.arguments import Scalar, Tensor
 from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
-from opspec.spec.formats import bf16, f16, f32
+from opspec.spec.formats import bf16, f16, f32, i32
 from opspec.spec.kernels import Kernel, TensorMap, Variant
 from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Dim, DType, Maybe, aligned
 
@@ -24,6 +24,7 @@ R = DType("R", f32, T)
 ROWS, STEP = 128, 64  # a tile's rows, and the elements of each that one stage holds
 LAYER_WARPS = 16
 MOST_SWEEPS = 8
+SHORTEST_OVERLAPPED = 1536  # with fewer tokens, three warps cannot prepare them as fast as the products use them
 LONGEST_SYMMETRIC = 8192  # the entropy's symmetric tiles take 12 bytes of scratch for every 64 logits
 
 IS_F32 = T.among(f32)
@@ -39,6 +40,7 @@ class _Product:
     wgmma: bool
     packed: bool
     width: int = 128
+    overlapped: bool = False
 
     @property
     def row_length(self) -> Size:
@@ -51,10 +53,24 @@ class _Product:
     @property
     def triangle(self) -> Size:
         """How many tiles lie on or above the diagonals."""
-        return self.matrices * (self.width // ROWS * (self.panels * (self.panels - 1) // 2) + ceil_div(N, ROWS))
+        if self.width == ROWS:
+            return self.matrices * (self.panels * (self.panels + 1) // 2)
+        return self.matrices * (self.panels * self.panels + ceil_div(ceil_div(N, ROWS) // 2, 2))
+
+    @property
+    def head(self) -> Size:
+        """How many matrices are prepared before the products start: if overlapped, enough for two tiles a block."""
+        if not self.overlapped:
+            return self.matrices
+        return minimum(self.matrices, ceil_div(2 * SM_COUNT * self.matrices, maximum(self.triangle, 1)))
+
+    @property
+    def lanes(self) -> int:
+        """How many lanes prepare one token. The few spare warps of an overlapped product need more loads in flight."""
+        return 8 if self.overlapped else 32
 
     def prepare(self) -> Kernel:
-        return Kernel("similarity/prepare.cu.j2", grid=ceil_div(self.matrices * N, 4), block=128)
+        return Kernel("similarity/prepare.cu.j2", grid=ceil_div(self.head * N, 128 // self.lanes), block=128)
 
     def kernel(self, template: str, items: Size, workspace: Size, **maps: TensorMap) -> Kernel:
         stage = 2 * STEP * (ROWS + self.width)
@@ -88,6 +104,10 @@ class _Product:
             when = (ARCH == 90) & (B * N > 0) & when
         if self.width > ROWS:
             prefer = (self.panels > 2) & (self.triangle >= 2 * SM_COUNT) & prefer
+        if self.overlapped:
+            when = (D * T.size % 16 == 0) & aligned("x", 16) & when
+            prefer = (N >= SHORTEST_OVERLAPPED) & (self.matrices >= 4 * self.head) & prefer
+            scratch = scratch | {"progress": Tensor(i32, self.matrices + 1)}
         if self.packed:
             scratch = scratch | {
                 "packed": Tensor(f16, self.matrices, N, self.row_length),
@@ -100,14 +120,24 @@ class _Product:
             when=when if self.packed else IN_PLACE & when,
             prefer=prefer,
             scratch=scratch,
-            define={**layout, "PACKED": self.packed, "SPLIT": IS_F32, **define},
+            define={
+                **layout,
+                "PACKED": self.packed,
+                "SPLIT": IS_F32,
+                "OVERLAPPED": self.overlapped,
+                "HEAD": self.head,
+                "LANES": self.lanes,
+                **define,
+            },
         )
 
 
 def _products(matrices: Size) -> list[_Product]:
     return [
+        _Product("wgmma_wide_overlapped", matrices, wgmma=True, packed=False, width=256, overlapped=True),
         _Product("wgmma_wide", matrices, wgmma=True, packed=False, width=256),
         _Product("wgmma", matrices, wgmma=True, packed=False),
+        _Product("wgmma_packed_overlapped", matrices, wgmma=True, packed=True, overlapped=True),
         _Product("wgmma_packed", matrices, wgmma=True, packed=True),
         _Product("mma", matrices, wgmma=False, packed=False),
         _Product("portable", matrices, wgmma=False, packed=True),
@@ -115,12 +145,12 @@ def _products(matrices: Size) -> list[_Product]:
 
 
 def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
-    sweeps = product.panels if symmetric else minimum(product.panels, MOST_SWEEPS)
-    slots = (product.panels - 1) * (product.width // 64) + 1 if symmetric else sweeps
+    sweeps = ceil_div(N, ROWS) if symmetric else minimum(product.panels, MOST_SWEEPS)
+    slots = 2 * ceil_div(N, ROWS) - 1 if symmetric else sweeps
     items = product.triangle if symmetric else product.matrices * ceil_div(N, ROWS) * sweeps
     kernels = [
         *([product.prepare()] if product.packed else []),
-        product.kernel("similarity/entropy.cu.j2", items, workspace=12 * 1024),
+        product.kernel("similarity/entropy.cu.j2", items, workspace=16 * 1024),
         Kernel("similarity/entropy_mean.cu.j2", grid=ceil_div(B * N, 32), block=(32, minimum(L, LAYER_WARPS))),
     ]
     return product.variant(
@@ -134,7 +164,7 @@ def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
 
 def _cosine_variant(product: _Product, tma_store: bool) -> Variant:
     maps = {"out_map": TensorMap("out", box=(1, 64, 128 // T.size), swizzle=128)} if tma_store else {}
-    workspace = 64 * 64 * T.size + 1024
+    workspace = 64 * 64 * T.size + 8 * product.width
     return product.variant(
         "_tma" if tma_store else "",
         [product.prepare(), product.kernel("similarity/cosine.cu.j2", product.triangle, workspace, **maps)],
@@ -175,7 +205,12 @@ def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_
         "dtype": R,
     },
     outputs={"out": Tensor(R, B, N)},
-    variants=[_entropy_variant(product, symmetric) for product in _products(L * B) for symmetric in (True, False)],
+    variants=[
+        _entropy_variant(product, symmetric)
+        for product in _products(L * B)
+        for symmetric in (True, False)
+        if not product.overlapped or (product.packed and symmetric)
+    ],
     requires=[(L * B * N < 2**31, "there must be fewer than 2**31 tokens in all")],
     compare=Within(atol=2e-6, rtol=2e-6, bound=_entropy_bound),
     flops=L * B * N * (N + 1) * D,
@@ -197,7 +232,7 @@ def attention_entropy(x: np.ndarray, scale: float | None = None, *, dtype: Any =
     variants=[
         _cosine_variant(product, tma_store)
         for product in _products(B)
-        for tma_store in ((True, False) if product.wgmma else (False,))
+        for tma_store in ((True,) if product.overlapped else (True, False) if product.wgmma else (False,))
     ],
     requires=[(B * N < 2**31, "there must be fewer than 2**31 tokens in all")],
     compare=Within(bound=lambda expected, x, eps: 2 * _product_error(x)),

@@ -18,7 +18,7 @@ struct Gram {
   }
 
   template <class Walk, class Visit, class Finish = NoOtherWork>
-  __forceinline__ void run(const Walk& walk, Visit visit, Finish finish = {}) {
+  __forceinline__ void run(const Walk& walk, NoSupplier, Visit visit, Finish finish = {}) {
     walk(visit);
     finish();
   }

@@ -1,7 +1,7 @@
 {% include "lib/tma.cuh" %}
 {% include "lib/wgmma.cuh" %}
 {% from "lib/wgmma.cuh.j2" import wgmma_widths %}
-{{ wgmma_widths(WIDTH) }}
+{{ wgmma_widths(128, WIDTH) }}
 // Gram for sm_90a: 384 threads. One thread of the third warpgroup keeps a ring of stages full, running ahead into the
 // next tile while the two groups finish this one. The operand is a tensor map with a box of GRAM_ROWS x GRAM_STEP.
 struct Gram {
@@ -11,6 +11,7 @@ struct Gram {
     GramStage stages[STAGES];
     uint8_t workspaces[2][WORKSPACE];
     Pipeline<STAGES> pipeline;
+    volatile int wanted;
   };
 
   Shared& shared = *dynamic_shared<Shared>();
@@ -26,40 +27,57 @@ struct Gram {
   }
 
   // The two groups call visit(tile) for each of this block's tiles, and then finish().
-  template <class Walk, class Visit, class Finish = NoOtherWork>
-  __forceinline__ void run(const Walk& walk, Visit visit, Finish finish = {}) {
+  template <class Walk, class Supplier, class Visit, class Finish = NoOtherWork>
+  __forceinline__ void run(const Walk& walk, const Supplier& supplier, Visit visit, Finish finish = {}) {
+    constexpr bool SUPPLIED = !is_same<Supplier, NoSupplier>;
     if (threadIdx.x == 2 * GROUP_THREADS) {
       tma_prefetch_map(map);
       shared.pipeline.init(8);
+      shared.wanted = 0;
     }
     __syncthreads();
     if (group == 2) {
-      shrink_registers<40>();
-      if (threadIdx.x == 2 * GROUP_THREADS) walk([&](const GramTile& tile) { load(tile); });
+      shrink_registers<SUPPLIED ? 56 : 40>();
+      if (threadIdx.x >= 2 * GROUP_THREADS + 32) {
+        supplier.work(shared.wanted);
+      } else if (threadIdx.x == 2 * GROUP_THREADS) {
+        walk([&](const GramTile& tile) {
+          if constexpr (SUPPLIED) shared.wanted = tile.matrix;
+          supplier.await(tile.matrix);
+          load(tile);
+        });
+        shared.wanted = INT_MAX;
+      }
     } else {
-      grow_registers<232>();
-      walk(visit);
+      grow_registers<SUPPLIED ? 224 : 232>();
+      walk([&](const GramTile& tile) {
+        if constexpr (SUPPLIED) shared.pipeline.wait(step);  // so that visit() may read whatever else was supplied
+        visit(tile);
+      });
       finish();
     }
   }
 
+  // Such a tile's rows are its first columns, and are loaded only once.
+  static __forceinline__ bool on_diagonal(const GramTile& tile) { return tile.row == tile.column; }
+
   __forceinline__ void load(const GramTile& tile) {
 #pragma unroll 1
     for (int k = 0; k < steps * GRAM_STEP; k += GRAM_STEP, ++step) {
-      Mbarrier& full = shared.pipeline.acquire(step, sizeof(GramStage));
+      Mbarrier& full = shared.pipeline.acquire(step, 2 * GRAM_STEP * (tile.width() + (on_diagonal(tile) ? 0 : GRAM_ROWS)));
       GramStage& stage = shared.stages[step % STAGES];
-      tma_load(stage.rows, map, full, tile.matrix, tile.row, k);
-#pragma unroll
-      for (int row = 0; row < WIDTH; row += GRAM_ROWS)
-        tma_load(stage.columns.at(row, 0), map, full, tile.matrix, tile.column + row, k);
+      if (!on_diagonal(tile)) tma_load(stage.rows, map, full, tile.matrix, tile.row, k);
+      tma_load(stage.columns.at(0, 0), map, full, tile.matrix, tile.column, k);
+      if (tile.width() > GRAM_ROWS) tma_load(stage.columns.at(GRAM_ROWS, 0), map, full, tile.matrix, tile.column + GRAM_ROWS, k);
     }
   }
 
   // Starts the products of the next stage.
-  __forceinline__ void issue(float (&d)[WIDTH / 2], bool accumulate) {
+  template <int COUNT> __forceinline__ void issue(float (&d)[COUNT], const GramTile& tile, bool accumulate) {
     const GramStage& stage = shared.stages[step % STAGES];
+    const auto& rows = on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
     const auto product = [&](int row_k, int column_k, bool add) {
-      wgmma(d, k_major(stage.rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
+      wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
     };
     shared.pipeline.wait(step++);
     wgmma_fence();
@@ -71,15 +89,16 @@ struct Gram {
 
   // meanwhile() is called now and then while the tensor cores are busy.
   template <class Work = NoOtherWork>
-  __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile&, Work meanwhile = {}) {
-{% if SPLIT %}
+  __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work meanwhile = {}) {
+    // Left unset, the accumulators would count as live since the last tile, and its epilogue could not reuse them.
 #pragma unroll
     for (int i = 0; i < WIDTH / 2; ++i) d[i] = 0.0f;
+{% if SPLIT %}
 #pragma unroll 1
     for (int k = 0; k < steps; k += 2) {
       float run[WIDTH / 2];
-      issue(run, false);
-      issue(run, true);
+      issue(run, tile, false);
+      issue(run, tile, true);
       meanwhile();
       wgmma_wait<1>();
       shared.pipeline.release(step - 2);
@@ -89,15 +108,20 @@ struct Gram {
       for (int i = 0; i < WIDTH / 2; ++i) d[i] += run[i];
     }
 {% else %}
-    int k = 0;
+    const auto accumulate = [&](auto& sums) {
+      int k = 0;
+      pin_registers(sums);
 #pragma unroll 1
-    do {
-      issue(d, k > 0);
-      wgmma_wait<1>();
-      if (k > 0) shared.pipeline.release(step - 2);
-      meanwhile();
-    } while (++k < steps);
-    wgmma_wait<0>(d);
+      do {
+        issue(sums, tile, true);
+        wgmma_wait<1>();
+        if (k > 0) shared.pipeline.release(step - 2);
+        meanwhile();
+      } while (++k < steps);
+      wgmma_wait<0>(sums);
+    };
+    if (tile.corner) accumulate(reinterpret_cast<float(&)[GRAM_ROWS / 2]>(d));
+    else accumulate(d);
     shared.pipeline.release(step - 1);
 {% endif %}
   }

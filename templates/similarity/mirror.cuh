@@ -24,7 +24,7 @@ struct MirrorWriter {
   // Call it once `pairs` is filled.
   __forceinline__ void start(const GramTile& tile) {
     matrix = tile.matrix, row = tile.row + group * GROUP_ROWS, column = tile.column;
-    end = row < tokens ? min(column + WIDTH, tokens) : 0;
+    end = row < tokens ? min(column + tile.width(), tokens) : 0;
   }
 
   __forceinline__ void finish() {

@@ -1,12 +1,7 @@
+{% include "lib/approx.cuh" %}
 // What the entropy needs to know of some logits t, in base 2: their maximum, Σ 2^u and Σ u 2^u with u = t - maximum.
 // Summaries of disjoint sets merge, in a fixed order, into that of their union.
 constexpr float MASKED = -1e38f;  // a logit without weight; finite, so that 0 * u is 0
-
-__forceinline__ float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
 
 struct Moments {
   float top = MASKED, weight = 0.0f, moment = 0.0f;
@@ -37,7 +32,6 @@ struct Moments {
   __forceinline__ void store(float* target, int stride) const { target[0] = top, target[stride] = weight, target[2 * stride] = moment; }
 };
 
-// A token has one slot of `partials` for each summary of its row. With SYMMETRIC, the part left of the token's own panel
-// comes from the columns of the tiles above it, 64 logits a slot. Each sweep from that panel onward has one more.
-constexpr int SLOTS_PER_PANEL = WIDTH / 64;
-__forceinline__ int sweep_slot(int token, int sweep) { return sweep + (SYMMETRIC ? token / WIDTH * (SLOTS_PER_PANEL - 1) : 0); }
+// A token has one slot of `partials` for each summary of its row: one for each sweep. With SYMMETRIC the first slots come
+// from the columns of the squares above its own, two from each, and every square from there on counts as a sweep.
+__forceinline__ int sweep_slot(int token, int sweep) { return sweep + (SYMMETRIC ? token / 128 : 0); }

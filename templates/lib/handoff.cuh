@@ -1,0 +1,15 @@
+// Handing data in global memory from one block to another within a kernel.
+
+// Whoever sees the sum with load_acquire also sees what this thread wrote, or synchronised with, before it.
+__forceinline__ void add_release(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(counter), "r"(amount) : "memory");
+}
+
+__forceinline__ uint32_t load_acquire(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Comes between ordinary writes to global memory and TMA's reads of it (sm_90).
+__forceinline__ void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
