@@ -77,7 +77,8 @@ def with_directives(lines: Iterable[Line]) -> str:
     Names start with a slash, since NVRTC would put the working directory in front of a relative one.
     """
     out: list[str] = []
-    file, number = None, 0
+    file: str | None = None
+    number = 0
     for line in lines:
         number += 1
         if line.file is not None and (line.file, line.number) != (file, number) and not (out and out[-1][-1:] == "\\"):

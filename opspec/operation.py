@@ -40,7 +40,7 @@ class Operation(Generic[P]):
     __name__: str
 
     def __init__(self, declaration: Declaration, pins: Choices | None = None) -> None:
-        functools.update_wrapper(self, declaration.reference, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, declaration.reference, updated=())
         extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in ("out", "stream")]
         self.__signature__ = inspect.Signature([*declaration.signature.parameters.values(), *extra])
         self._declaration = declaration

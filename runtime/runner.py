@@ -22,7 +22,7 @@ _STREAMS_KEPT = 16
 _numbers = itertools.count()
 
 
-def as_result(outputs: Mapping[str, Any]) -> Any:
+def as_result(outputs: Mapping[Any, Any]) -> Any:
     """One output is returned bare, several as a tuple, and none as None."""
     arrays = tuple(outputs.values())
     return arrays if len(arrays) > 1 else arrays[0] if arrays else None

@@ -1,6 +1,7 @@
 """Check the arguments that are not arrays, and round them as declared."""
 
 import math
+import operator
 from numbers import Integral, Real
 from typing import Any
 
@@ -62,11 +63,12 @@ def _rounded(name: str, value: object, kind: Scalar, format: Format) -> np.ndarr
     else:
         rounded = np.array(integer(name, value, format), format.numpy)
     result = rounded.item()
-    for bound, words, holds in (
-        (kind.min, "at least", lambda limit: result >= limit),
-        (kind.max, "at most", lambda limit: result <= limit),
-        (kind.above, "above", lambda limit: result > limit),
-    ):
-        if bound is not None and not holds(format.round(bound).item() if format.kind == "float" else bound):
+    limits = (
+        (kind.min, "at least", operator.ge),
+        (kind.max, "at most", operator.le),
+        (kind.above, "above", operator.gt),
+    )
+    for bound, words, holds in limits:
+        if bound is not None and not holds(result, format.round(bound).item() if format.kind == "float" else bound):
             raise ArgumentError(f"{name} is {value!r}, expected a number that is {words} {bound} in {format}.")
     return rounded

@@ -1,9 +1,10 @@
 """Run the code in the docs.
 
 Each page runs in a folder of its own. A block whose first line is a comment with a file's name is saved as that file.
-Other Python blocks run as one program. On the pages that are written to be followed, the shell commands run too.
+Other Python blocks run as one program. On pages written to be followed, the shell commands run too.
 """
 
+import json
 import os
 import re
 import runpy
@@ -26,12 +27,16 @@ FILE_NAME = re.compile(r"(?:#|\{#) (\w+\.[\w.]+)( #\})?\n")
 def run(command, folder, fails=False):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples" / "axpy")])}
     environment["OPSPEC_TUNING"] = str(folder / "tuning.json")
-    done = subprocess.run(command, shell=isinstance(command, str), cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, shell=isinstance(command, str), cwd=folder, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == int(fails), done.stdout + done.stderr
     return " ".join((done.stdout + done.stderr).split())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_code_on_the_page_runs(page, tmp_path):
     program, printed = "", ""
     for language, code in BLOCK.findall(page.read_text()):
@@ -40,11 +45,15 @@ def test_the_code_on_the_page_runs(page, tmp_path):
         elif language == "python":
             program += code
         elif language == "text" and page.name in FOLLOWED:
-            assert all(" ".join(part.split()) in printed for line in code.splitlines() for part in line.split("…")), printed
+            assert all(" ".join(part.split()) in printed for line in code.splitlines() for part in line.split("…")), (
+                printed
+            )
         elif language == "sh" and page.name in FOLLOWED:
             for line in code.splitlines():
                 if not (line.endswith("needs a GPU") and device.absence()):
-                    printed = run(line.replace("opspec ", f"{sys.executable} -m opspec ", 1), tmp_path, line.endswith("fails"))
+                    printed = run(
+                        line.replace("opspec ", f"{sys.executable} -m opspec ", 1), tmp_path, line.endswith("fails")
+                    )
     for module in set(re.findall(r"^import (torch|jax|cupy)", program, re.MULTILINE)):
         pytest.importorskip(module)
     run([sys.executable, "-c", program], tmp_path)
@@ -67,5 +76,5 @@ def test_links_lead_to_files(page):
 
 
 def test_the_figures_are_those_of_the_stored_run():
-    for page, section in report.sections(report.json.loads(report.RESULTS.read_text())).items():
+    for page, section in report.sections(json.loads(report.RESULTS.read_text())).items():
         assert report.with_section(page.read_text(), section) == page.read_text(), "run: python -m benchmarks.report"

@@ -1,6 +1,7 @@
 """`opspec list`"""
 
 import inspect
+from typing import Any
 
 from rich.table import Table
 
@@ -13,14 +14,14 @@ from opspec.testing.targets import find
 def run(targets: Targets = None, as_json: AsJson = False) -> None:
     """List ops, with their variants."""
     declared = find(targets)
-    public = [] if targets else [getattr(ops, name) for name in ops.__all__]
+    public: list[Any] = [] if targets else [getattr(ops, name) for name in ops.__all__]
     rows = [
         {
             "name": item.__name__,
             "variants": [v.name for v in item._declaration.variants] if isinstance(item, Operation) else [],
             "summary": " ".join((inspect.getdoc(item) or "").split("\n\n")[0].split()),
         }
-        for item in (*declared, *filter(inspect.isfunction, public))
+        for item in declared + [item for item in public if inspect.isfunction(item)]
     ]
     if as_json:
         return print_json(rows)

@@ -72,7 +72,7 @@ class View:
         if max(low, other_low) >= min(high, other_high):
             return False
         try:
-            return np.shares_memory(self.numpy(), other.numpy(), max_work=100_000)  # type: ignore[call-overload]
+            return np.shares_memory(self.numpy(), other.numpy(), max_work=100_000)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
