@@ -1,7 +1,6 @@
 """The two reductions of `X Xᵀ`: attention entropy and the cosine matrix."""
 
 import functools
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -12,6 +11,7 @@ from opspec import ops
 F32, BF16 = torch.float32, torch.bfloat16
 NAMES = {F32: "f32", BF16: "bf16"}
 SPREAD = 0.5  # tokens of unit variance attend only to themselves, and would hide a wrong entropy
+ENTROPY_ERROR = {F32: 2e-5, BF16: 3e-4}  # what the op's declared bound comes to for such tokens
 CHECKED_ROWS = 2048  # at a time
 
 Kind = Literal["headline", "small", "ragged", "large"]
@@ -31,11 +31,6 @@ def _torch_cosine_normalised_first(x: torch.Tensor) -> torch.Tensor:
     """The usual way, which passes over the result only once. It rounds the unit vectors, and treats eps differently."""
     unit = (x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=F32) + 1e-8)).to(x.dtype)
     return unit @ unit.mT
-
-
-def _compiled(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> Callable[[], object]:
-    torch._dynamo.reset_code(function.__code__)  # each shape gets its own kernels, however many shapes there are
-    return functools.partial(torch.compile(function, dynamic=False), x)
 
 
 def _tokens(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -58,10 +53,10 @@ def _entropy(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
     def check() -> None:
         expected = torch.stack([exact(tokens.double()) for tokens in x.flatten(0, 1)]).view(shape[:3]).mean(dim=0)
         facts["largest error"] = (ops.attention_entropy(x) - expected).abs().max().item()
-        if not facts["largest error"] <= 1e-4:
+        if not facts["largest error"] <= ENTROPY_ERROR[dtype]:
             raise AssertionError(f"the entropy is off by {facts['largest error']}")
 
-    peers = {"torch.compile": _compiled(_torch_entropy, x)}
+    peers = {"torch.compile": functools.partial(torch.compile(_torch_entropy), x)}
     moved = x.nbytes + 4 * shape[1] * shape[2]
     return Contest(lambda: ops.attention_entropy(x), check, peers, moved, _products(x), facts=facts)
 
@@ -81,8 +76,8 @@ def _cosine(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
         facts["largest error"] = max(errors)
 
     peers = {
-        "torch.compile": _compiled(_torch_cosine_normalised_first, x),
-        "torch.compile, dividing last": _compiled(_torch_cosine, x),
+        "torch.compile": functools.partial(torch.compile(_torch_cosine_normalised_first), x),
+        "torch.compile, dividing last": functools.partial(torch.compile(_torch_cosine), x),
     }
     moved = x.nbytes + x.nbytes // shape[2] * shape[1]
     return Contest(lambda: ops.cosine_similarity(x), check, peers, moved, _products(x), facts=facts)
