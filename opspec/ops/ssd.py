@@ -14,7 +14,7 @@ from opspec.spec.domains import Offsets, Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.formats import bf16, f16, f32, i32, i64
 from opspec.spec.kernels import Kernel, TensorMap, Variant
-from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Maybe, aligned, given
+from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Maybe, Param, aligned, given
 
 BATCH = Dim("BATCH", fuzz_max=2)
 LENGTH = Dim("LENGTH", max=2**31 - 256, edges=(16, 64), fuzz_max=330)
@@ -94,11 +94,11 @@ def _teams(team: int) -> Size:
 def _hopper_kernel(team: int) -> Callable[[bool, Size], Kernel]:
     def kernel(output: bool, parts: Size) -> Kernel:
         stage = 128 * (2 * WIDTH + team * 64 * (1 + GATED) if output else WIDTH + team * 64)
-        slot = team * (9216 if output else 1024)
-        slots = where((team == 1) & (4 * stage + 3 * slot < _HOPPER_SHARED), 3, 2)
-        stages = minimum((_HOPPER_SHARED - 1024 - slots * slot) // stage, 5)
-        shared = stages * stage + slots * slot + 1024
-        arrays = ("x", "B", "C", "z") if output else ("x", "B")
+        slot, rest = team * (8704 if output else 512), team * 2048 + 1024  # as `Shared` in hopper_shared.cuh
+        slots = where((team == 1) & (4 * stage + 3 * slot + rest <= _HOPPER_SHARED), 3, 2)
+        stages = minimum((_HOPPER_SHARED - rest - slots * slot) // stage, 5)
+        shared = stages * stage + slots * slot + rest
+        arrays = ("x", "B", "C", "z", "y") if output else ("x", "B")
         return Kernel(
             "ssd/hopper.cu.j2",
             grid=_teams(team) * parts,
@@ -122,14 +122,17 @@ def _hopper_variants() -> list[Variant]:
         & (BATCH * LENGTH > 0)
     )
     when = {team: usable & ((256 if team == 1 else 128) >= STATE_DIM) for team in (1, 2, 3)}
-    # A larger team takes longer over a chunk, but less for each slice.
-    cost = {team: ceil_div(_teams(team), SM_COUNT) * time for team, time in ((1, 14), (2, 22), (3, 30))}
-    parts = {team: _parts(_teams(team), SM_COUNT) for team in (1, 3)}
+    # The time that a chunk takes, in hundreds of cycles: a larger team takes longer, but less for each slice.
+    scan, summary = {1: 17, 2: 23, 3: 30}, {1: 8, 3: 12}
+    whole = {team: ceil_div(_teams(team), SM_COUNT) * time for team, time in scan.items()}
+    parts = {team: _parts(_teams(team), SM_COUNT) for team in summary}
+    split = {team: (scan[team] + summary[team]) // maximum(parts[team], 1) for team in summary}
+    split_pays = (parts[3] >= 2) & (split[3] < minimum(split[1], whole[1]))
     return [
-        _chunked("hopper_split3", _hopper_kernel(3), when=when[3], prefer=False, parts=parts[3]),
+        _chunked("hopper_split3", _hopper_kernel(3), when=when[3], prefer=split_pays, parts=parts[3]),
         _chunked("hopper_split", _hopper_kernel(1), when=when[1], prefer=parts[1] >= 2, parts=parts[1]),
-        _chunked("hopper3", _hopper_kernel(3), when=when[3], prefer=cost[3] < minimum(cost[1], cost[2])),
-        _chunked("hopper2", _hopper_kernel(2), when=when[2], prefer=cost[2] < cost[1]),
+        _chunked("hopper3", _hopper_kernel(3), when=when[3], prefer=whole[3] < minimum(whole[1], whole[2])),
+        _chunked("hopper2", _hopper_kernel(2), when=when[2], prefer=whole[2] < whole[1]),
         _chunked("hopper", _hopper_kernel(1), when=when[1]),
     ]
 
@@ -234,6 +237,7 @@ _STEPS = Values(scales=(0.01, 4))
         (~PACKED | (BOUNDS > 1) | (LENGTH == 0), "cu_seqlens must hold a sequence for the tokens"),
     ],
     compare={"y": _error_bound(0), "final_state": _error_bound(1)},
+    params=[Param("OPT", range(8), default=3)],
     flops=4 * BATCH * LENGTH * HEADS * HEAD_DIM * STATE_DIM,
     example={"BATCH": 1, "LENGTH": 16384, "HEADS": 80, "HEAD_DIM": 64, "GROUPS": 1, "STATE_DIM": 128},
 )

@@ -30,15 +30,18 @@ struct alignas(16) TokenRow {
   __forceinline__ Columns columns(int block) const { return {Vector<float, 4>::load(values + block * 16 + threadIdx.x % 4 * 4)}; }
 };
 
-struct Table { TokenRow level, step, carry, weight; };
+// What the mixer needs to make `mix`. `reach` is the step, decayed to the last token of its block of 16.
+struct MixTable { TokenRow level, step, reach; };
+struct ScanTable { TokenRow carry, weight; };
 
-// Chunk c has stage c % STAGES for what TMA loads, and slot c % SLOTS for what the mixer makes.
+// Chunk c has stage c % STAGES for what TMA moves, and slot c % SLOTS for its `mix`. y replaces x in its tile.
 struct Shared {
   Stage stages[STAGES];
 {% if OUTPUT %}
   SquareTile mix[SLOTS][TEAM];
 {% endif %}
-  Table tables[SLOTS][TEAM];
+  MixTable mix_tables[2][TEAM];
+  ScanTable scan_tables[SLOTS + 1][TEAM];
   Mbarrier loaded[STAGES], mixed[SLOTS][TEAM], finished[SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
@@ -58,39 +61,57 @@ __forceinline__ uint32_t weigh(uint32_t inputs, float high, float low) {
   return product;
 }
 
-// One warp fills a table, two tokens to a lane. `biased` is dt + dt_bias, and the chunk has `tokens` tokens.
-template <bool SOFTPLUS>
-__forceinline__ void fill_table(Table& table, float2 biased, int tokens, float rate, Tuple<float, 2> limit) {
-  const int token = threadIdx.x % 32 * 2;
-  const float step0 = token < tokens ? step_size<SOFTPLUS>(biased.x, limit[0], limit[1]) : 0.0f;
-  const float step1 = token + 1 < tokens ? step_size<SOFTPLUS>(biased.y, limit[0], limit[1]) : 0.0f;
-  const double change0 = token < tokens ? level_change(step0, rate) : 0.0f;
-  const double change1 = token + 1 < tokens ? level_change(step1, rate) : 0.0f;
-  const double sum = running_sum<32>(change0 + change1);
-  const float level0 = sum - change1, level1 = sum, last = __shfl_sync(~0u, level1, 31);
-  table.level.set_pair(token, level0, level1);
-  table.step.set_pair(token, step0, step1);
-  table.carry.set_pair(token, decay_exp2(level0), decay_exp2(level1));
+// One warp fills a slice's tables, two tokens to a lane. The chunk has `tokens` tokens.
+__forceinline__ void fill_tables(MixTable& mix, ScanTable& scan, float2 steps, int tokens, float rate) {
+  const int lane = threadIdx.x % 32, token = 2 * lane;
+  const float step0 = token < tokens ? steps.x : 0.0f, step1 = token + 1 < tokens ? steps.y : 0.0f;
+  const float change0 = token < tokens ? level_change(steps.x, rate) : 0.0f;
+  const float change1 = token + 1 < tokens ? level_change(steps.y, rate) : 0.0f;
+  const double sum = running_sum<32>(double(change0) + change1);
+  const float level0 = sum - change1, level1 = sum;
+  const float last = __shfl_sync(~0u, level1, 31), block_last = __shfl_sync(~0u, level1, lane | 7);
   const float2 weights = split_weights(fast_exp2(last - level0) * step0, fast_exp2(last - level1) * step1);
-  table.weight.set_pair(token, weights.x, weights.y);
+  scan.weight.set_pair(token, weights.x, weights.y);
+  scan.carry.set_pair(token, decay_exp2(level0), decay_exp2(level1));
+  if constexpr (OUTPUT) {
+    mix.level.set_pair(token, level0, level1);
+    mix.step.set_pair(token, step0, step1);
+    mix.reach.set_pair(token, fast_exp2(block_last - level0) * step0, fast_exp2(block_last - level1) * step1);
+  }
 }
 
-// Warp w turns its 16 rows of C B^T into rows of `mix`. Blocks above the diagonal stay zero throughout.
-__forceinline__ void fill_mix(SquareTile& mix, const float (&scores)[32], const Table& table, int warp) {
+// The same place `block` blocks of 16 columns to the right of a square tile's first. It keeps no address in a register.
+__forceinline__ T* block_beside(T* place, int block) {
+  return static_cast<T*>(__cvta_shared_to_generic(shared_address(place) ^ 32 * block));
+}
+
+// A warp turns its 16 rows of C B^T into rows of `mix`. Blocks above the diagonal stay zero throughout, and in those
+// below it a decay is a row's factor times a column's.
+template <int WARP> __forceinline__ void fill_mix(SquareTile& mix, const float (&scores)[32], const MixTable& table) {
   const int lane = threadIdx.x % 32;
-  const float row_levels[2] = {table.level[16 * warp + fragment_row(0)], table.level[16 * warp + fragment_row(2)]};
+  const float* own_levels = table.level.values + TokenRow::place(lane / 4) + 16 * WARP;
+  const float row_levels[2] = {own_levels[0], own_levels[TokenRow::place(8)]};
+  Vector<T, 8> blocks[WARP + 1];
+  float values[8];
+  const auto levels = table.level.columns(WARP), steps = table.step.columns(WARP);
 #pragma unroll
-  for (int block = 0; block < 4; ++block) {
-    if (block > warp) break;
-    const auto levels = table.level.columns(block), steps = table.step.columns(block);
-    float values[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float value = scores[8 * block + i] * steps[i] * fast_exp2(row_levels[i / 2 % 2] - levels[i]);
-      values[i] = block < warp || fragment_column(i) <= fragment_row(i) ? value : 0.0f;
-    }
-    stmatrix(mix.at(16 * warp + lane % 16, 16 * block + lane / 16 * 8), Vector<T, 8>::round(values).words);
+  for (int i = 0; i < 8; ++i) {
+    const float value = scores[8 * WARP + i] * steps[i] * fast_exp2(row_levels[i / 2 % 2] - levels[i]);
+    values[i] = i / 2 == 1 || (i / 2 != 2 && fragment_column(i % 2) <= fragment_row(0)) ? value : 0.0f;
   }
+  blocks[WARP] = Vector<T, 8>::round(values);
+#pragma unroll
+  for (int block = 0; block < WARP; ++block) {
+    const float last = table.level[16 * block + 15];
+    const float rows[2] = {fast_exp2(row_levels[0] - last), fast_exp2(row_levels[1] - last)};
+    const auto reaches = table.reach.columns(block);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = scores[8 * block + i] * reaches[i] * rows[i / 2 % 2];
+    blocks[block] = Vector<T, 8>::round(values);
+  }
+#pragma unroll
+  for (int block = 0; block <= WARP; ++block)
+    stmatrix(block_beside(mix.at(lane % 16, lane / 16 * 8), block) + 16 * WARP * 64, blocks[block].words);
 }
 
 // A warpgroup zeroes a tile from row `first` on.
@@ -106,3 +127,5 @@ __forceinline__ void arrive_warp(Mbarrier& barrier) {
   __syncwarp();
   if (elect_one()) barrier.arrive();
 }
+
+__forceinline__ void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
