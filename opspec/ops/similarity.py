@@ -33,7 +33,10 @@ IN_PLACE = ~IS_F32 & (D % 8 == 0) & aligned("x", 16)  # tensor cores can read x 
 
 @dataclass(frozen=True, eq=False)
 class _Product:
-    """One way to run lib/gram.cuh over `matrices` matrices. If `packed`, it reads a padded or split copy of x."""
+    """One way to run lib/gram.cuh over `matrices` matrices, in tiles that are `width` wide.
+
+    packed: it reads a padded or split copy of x. overlapped: spare warps prepare the later matrices as it runs.
+    """
 
     name: str
     matrices: Size
@@ -52,7 +55,7 @@ class _Product:
 
     @property
     def triangle(self) -> Size:
-        """How many tiles lie on or above the diagonals."""
+        """How many turns TriangleWalk deals out: the tiles on or above the diagonals, with corners in pairs."""
         if self.width == ROWS:
             return self.matrices * (self.panels * (self.panels + 1) // 2)
         return self.matrices * (self.panels * self.panels + ceil_div(ceil_div(N, ROWS) // 2, 2))

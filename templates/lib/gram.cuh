@@ -12,8 +12,8 @@
 // With SPLIT, X stands for f32 values: every 64 elements are the high f16 halves of 32 values, then their low halves.
 // Three products replace one. Tensor cores truncate as they add, so short runs of them are summed in ordinary f32.
 //
-// The template defines WIDTH, SPLIT, STAGES, T (the type of the values), WORKSPACE (the bytes of shared memory that each
-// group wants for itself) and WGMMA, which picks one of the two implementations of Gram.
+// The template defines WIDTH, SPLIT, STAGES, T (the type of the values), WORKSPACE (the bytes of shared memory that
+// each group wants for itself) and WGMMA, which picks one of the two implementations of Gram.
 using GramElement = {{ "f16" if SPLIT else "T" }};
 constexpr int GRAM_ROWS = 128, GROUP_ROWS = 64, GROUP_THREADS = 128, GRAM_STEP = 64;
 
@@ -33,7 +33,7 @@ struct GramTile {
 
 // The tiles that reach the diagonal or lie above it, dealt out to the blocks in turn. Each is a sweep of its own.
 // They go row by row through bands of a few panels of columns, so that blocks running together share operands in L2.
-// A panel twice as wide as a tile is tall ends in a corner. Those come last, two at a time, so that all turns are alike.
+// A panel twice as wide as a tile is tall ends in a corner. Those come last, two at a time, to keep turns alike.
 struct TriangleWalk {
   static constexpr bool WIDE = WIDTH > GRAM_ROWS;
   static constexpr uint32_t BAND = 8;
@@ -52,12 +52,13 @@ struct TriangleWalk {
     uint32_t second = 0;
     for (uint32_t item = blockIdx.x; item < matrices * count; item += second ? 0 : gridDim.x) {
       const uint32_t place = item % count, band = panel_of(place) / BAND * BAND, across = min(BAND, panels - band);
+      const uint32_t index = place - tiles_before(band), top = WIDTH / GRAM_ROWS * band;
       const bool corner = WIDE && place >= whole;
       uint32_t row, panel;
       if (corner) {
         panel = 2 * (place - whole) + second, row = 2 * panel + 1;
         second = !second && int(panel) + 1 < int(corners);
-      } else if (const uint32_t index = place - tiles_before(band), top = WIDTH / GRAM_ROWS * band; index < top * across) {
+      } else if (index < top * across) {
         panel = band + index % across, row = index / across;
       } else {
         const uint32_t rest = index - top * across, within = panel_of(rest);
@@ -69,7 +70,7 @@ struct TriangleWalk {
   }
 };
 
-// Every tile. Each row of tiles is covered by `sweeps` sweeps, at most one for each panel, and a sweep stays in one block.
+// Every tile. Each row of tiles is covered by `sweeps` sweeps, at most one a panel. A sweep stays in one block.
 struct SquareWalk {
   uint32_t matrices, tokens, sweeps;
 

@@ -38,15 +38,18 @@ struct Gram {
     const int lane = threadIdx.x % 32;
     uint32_t a[4][4];
 #pragma unroll
-    for (int k = 0; k < 4; ++k) ldmatrix(a[k], stage.rows.at(threadIdx.x / 32 * 16 + lane % 16, 16 * k + lane / 16 * 8));
+    for (int k = 0; k < 4; ++k)
+      ldmatrix(a[k], stage.rows.at(threadIdx.x / 32 * 16 + lane % 16, 16 * k + lane / 16 * 8));
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       uint32_t b[2][4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) ldmatrix(b[half], stage.columns.at(8 * j + lane % 8, 32 * half + lane / 8 * 8));
+      for (int half = 0; half < 2; ++half)
+        ldmatrix(b[half], stage.columns.at(8 * j + lane % 8, 32 * half + lane / 8 * 8));
       float run[4];
       const auto product = [&](int row_k, int column_k) {
-        mma_m16n8k16<GramElement>(run, a[row_k], b[column_k / 2][column_k % 2 * 2], b[column_k / 2][column_k % 2 * 2 + 1]);
+        const uint32_t* column = b[column_k / 2] + column_k % 2 * 2;
+        mma_m16n8k16<GramElement>(run, a[row_k], column[0], column[1]);
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) run[i] = SPLIT ? 0.0f : d[4 * j + i];

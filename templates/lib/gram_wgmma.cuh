@@ -19,7 +19,8 @@ struct Gram {
   const int steps, group = warpgroup_index();
   uint32_t step = 0;
 
-  __forceinline__ Gram(const TensorMap& map, int, int row_length) : map(map), steps((row_length + GRAM_STEP - 1) / GRAM_STEP) {}
+  __forceinline__ Gram(const TensorMap& map, int, int row_length)
+      : map(map), steps((row_length + GRAM_STEP - 1) / GRAM_STEP) {}
 
   template <class Workspace> __forceinline__ Workspace& workspace() const {
     static_assert(sizeof(Workspace) <= WORKSPACE, "WORKSPACE is too small");
@@ -64,11 +65,13 @@ struct Gram {
   __forceinline__ void load(const GramTile& tile) {
 #pragma unroll 1
     for (int k = 0; k < steps * GRAM_STEP; k += GRAM_STEP, ++step) {
-      Mbarrier& full = shared.pipeline.acquire(step, 2 * GRAM_STEP * (tile.width() + (on_diagonal(tile) ? 0 : GRAM_ROWS)));
+      const int rows = tile.width() + (on_diagonal(tile) ? 0 : GRAM_ROWS);
+      Mbarrier& full = shared.pipeline.acquire(step, rows * GRAM_STEP * sizeof(GramElement));
       GramStage& stage = shared.stages[step % STAGES];
       if (!on_diagonal(tile)) tma_load(stage.rows, map, full, tile.matrix, tile.row, k);
       tma_load(stage.columns.at(0, 0), map, full, tile.matrix, tile.column, k);
-      if (tile.width() > GRAM_ROWS) tma_load(stage.columns.at(GRAM_ROWS, 0), map, full, tile.matrix, tile.column + GRAM_ROWS, k);
+      if (tile.width() > GRAM_ROWS)
+        tma_load(stage.columns.at(GRAM_ROWS, 0), map, full, tile.matrix, tile.column + GRAM_ROWS, k);
     }
   }
 

@@ -1,6 +1,4 @@
-{% if WGMMA %}
 {% include "lib/mma.cuh" %}
-{% endif %}
 // Writes one group's 64 rows of a finished tile, and their mirror image, in squares of 64 x 64.
 //
 // The values wait in registers, already rounded, and each call of advance() sends one square through shared memory.
@@ -56,9 +54,11 @@ struct MirrorWriter {
 {% if T.size == 2 %}
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const uint32_t words[4] = {pairs[4 * j].words[0], pairs[4 * j + 1].words[0], pairs[4 * j + 2].words[0], pairs[4 * j + 3].words[0]};
-      if constexpr (TRANSPOSED) stmatrix_trans(square.at(16 * j + lane % 8 + lane / 16 * 8, top + lane / 8 % 2 * 8), words);
-      else stmatrix(square.at(top + lane % 16, 16 * j + lane / 16 * 8), words);
+      const Pair* four = pairs + 4 * j;
+      const uint32_t words[4] = {four[0].words[0], four[1].words[0], four[2].words[0], four[3].words[0]};
+      const int left = 16 * j + lane / 16 * 8;
+      if constexpr (TRANSPOSED) stmatrix_trans(square.at(left + lane % 8, top + lane / 8 % 2 * 8), words);
+      else stmatrix(square.at(top + lane % 16, left), words);
     }
 {% else %}
 #pragma unroll

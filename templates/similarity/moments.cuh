@@ -28,10 +28,15 @@ struct Moments {
   __forceinline__ float entropy() const { return logf(weight) - float(M_LN2) * moment / weight; }
 
   // In memory the three fields are `stride` apart.
-  static __forceinline__ Moments load(const float* source, int stride) { return {source[0], source[stride], source[2 * stride]}; }
-  __forceinline__ void store(float* target, int stride) const { target[0] = top, target[stride] = weight, target[2 * stride] = moment; }
+  static __forceinline__ Moments load(const float* source, int stride) {
+    return {source[0], source[stride], source[2 * stride]};
+  }
+
+  __forceinline__ void store(float* target, int stride) const {
+    target[0] = top, target[stride] = weight, target[2 * stride] = moment;
+  }
 };
 
-// A token has one slot of `partials` for each summary of its row: one for each sweep. With SYMMETRIC the first slots come
-// from the columns of the squares above its own, two from each, and every square from there on counts as a sweep.
+// A token has one slot of `partials` for each summary of its row: one for each sweep. With SYMMETRIC the first slots
+// come from the columns of the squares above its own, two from each, and every square from there on counts as a sweep.
 __forceinline__ int sweep_slot(int token, int sweep) { return sweep + (SYMMETRIC ? token / 128 : 0); }

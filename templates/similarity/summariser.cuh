@@ -2,8 +2,8 @@
 {% include "similarity/moments.cuh" %}
 // Reduces one group's 64 rows of a square of logits to a summary of each row and, above the diagonal, of each column.
 //
-// The work comes in chunks of 32 columns. now() does them all. After later(), the logits wait in registers and each call
-// of advance() does one, so that the exponentials can be spread over the next tile's products.
+// The work comes in chunks of 32 columns. now() does them all. After later(), the logits wait in registers and each
+// call of advance() does one, so that the exponentials can be spread over the next tile's products.
 constexpr int SIDE = GRAM_ROWS, CHUNKS = SIDE / 32;
 
 struct WarpSpace {
@@ -75,7 +75,8 @@ struct Summariser {
     if constexpr (COLUMNS) {
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 16; ++i) space.transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = logits[i];
+      for (int i = 0; i < 16; ++i)
+        space.transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = logits[i];
       __syncwarp();
     }
 #pragma unroll
@@ -94,7 +95,8 @@ struct Summariser {
   }
 
   __forceinline__ void write(const Moments& summary, int slot, int token) const {
-    if (token < tokens) summary.store(partials + (int64_t(square.matrix) * slots + slot) * 3 * tokens + token, tokens);
+    float* target = partials + (int64_t(square.matrix) * slots + slot) * 3 * tokens + token;
+    if (token < tokens) summary.store(target, tokens);
   }
 
   __forceinline__ void publish() {
@@ -108,13 +110,15 @@ struct Summariser {
       write(Moments::merge(by_warp), square.row / GROUP_ROWS + group, square.column + member);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) swept[half] = SYMMETRIC || square.first ? rows[half] : Moments::merge<2>({swept[half], rows[half]});
+    for (int half = 0; half < 2; ++half)
+      swept[half] = SYMMETRIC || square.first ? rows[half] : Moments::merge<2>({swept[half], rows[half]});
     if (!SYMMETRIC && !square.last) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Moments whole{swept[half].top, warp_sum<4>(swept[half].weight), warp_sum<4>(swept[half].moment)};
       const int token = square.row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
-      if (threadIdx.x % 4 == 0) write(whole, sweep_slot(square.row, SYMMETRIC ? square.column / SIDE : square.sweep), token);
+      const int sweep = SYMMETRIC ? square.column / SIDE : square.sweep;
+      if (threadIdx.x % 4 == 0) write(whole, sweep_slot(square.row, sweep), token);
     }
   }
 };

@@ -1,6 +1,6 @@
 {% include "lib/reduce.cuh" %}
 {% include "lib/vector.cuh" %}
-// What is made of each token before the products: its norm if NORMS, and if PACKED the padded row that lib/gram.cuh reads.
+// What the products need of each token: its norm if NORMS, and if PACKED the padded row that lib/gram.cuh reads.
 // An f32 token is first scaled by the power of two that suits f16, so that two halves keep 22 bits at any magnitude.
 struct Tokens {
   const T* x;
@@ -72,4 +72,6 @@ struct Tokens {
   }
 };
 
-#define TOKENS Tokens{x, int(D), int(ROW_LENGTH), {{ "packed, multipliers" if PACKED else "nullptr, nullptr" }}, {{ "norms" if NORMS else "nullptr" }}}
+// From a kernel's arguments.
+{% set copies = "packed, multipliers" if PACKED else "nullptr, nullptr" %}
+#define TOKENS Tokens{x, int(D), int(ROW_LENGTH), {{ copies }}, {{ "norms" if NORMS else "nullptr" }}}
