@@ -64,6 +64,8 @@ def _describe(report: Report) -> str:
         f"{report.seconds:.1f} s",
     ]
     lines = [f"ok   {report.op}: {', '.join(parts)}"]
+    if report.uncompared:
+        lines.append(f"     the reference refused {report.uncompared} cases with a size of 0: only faults were checked")
     if report.unreached_variants:
         lines.append(f"     variants not reached on {report.arch}: {', '.join(report.unreached_variants)}")
     for file, numbers in (report.unreached or {}).items():

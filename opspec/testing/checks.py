@@ -14,6 +14,7 @@ from opspec.testing.cases import Case
 from opspec.testing.fuzzer import Options
 from opspec.testing.report import Failure, Report
 from opspec.testing.sizes import Sizes
+from opspec.testing.specialisations import allows
 from opspec.testing.strategies import fitted
 from opspec.testing.trial import run_case
 
@@ -56,7 +57,7 @@ def _usual_cases(op: Operation, options: Options) -> Iterator[Case]:
 def _bundled_cases(op: Operation, options: Options, stored: list[Plan]) -> Iterator[Case]:
     """The first and the last plan that a bundle holds, and one of each variant."""
     declaration = op._declaration
-    stored = [p for p in stored if all(v in options.narrowed.get(name, [v]) for name, v in p.settings.items())]
+    stored = [plan for plan in stored if allows(options.narrowed, plan.settings)]
     chosen = dict.fromkeys([*stored[:1], *{plan.variant: plan for plan in stored}.values()])
     for index, plan in enumerate(chosen):
         # Since the bundle was built, a library op may have gained an option, or lost a variant or a Param's value.

@@ -3,17 +3,16 @@
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from opspec.codegen.choices import Choice
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
 from opspec.testing import failures
 from opspec.testing.cases import Case
 from opspec.testing.coverage import Coverage
 from opspec.testing.report import Failure, Report
-from opspec.testing.specialisations import Sampler, Specialisation
+from opspec.testing.specialisations import Narrowed, Sampler, Specialisation, allows
 from opspec.testing.strategies import cases
 from opspec.testing.trial import Finding, Venue, run_case
 
@@ -32,7 +31,7 @@ class Options:
     examples: int | None = None
     seed: int = 0
     seconds: float | None = None
-    narrowed: Mapping[str, Sequence[Choice]] = field(default_factory=dict)
+    narrowed: Narrowed = field(default_factory=dict)
     coverage: bool = False
     shrink: bool = True
 
@@ -116,9 +115,7 @@ class _Search:
     def retry(self) -> None:
         """Try the case that failed last time, unless the declaration has changed so that it no longer fits."""
         case = failures.recall(self.op._declaration, self.venue)
-        if case is None or any(
-            v not in self.narrowed.get(n, [v]) for n, v in {"variant": case.variant, **case.choices}.items()
-        ):
+        if case is None or not allows(self.narrowed, {"variant": case.variant or "", **case.choices}):
             return
         try:
             finding = run_case(self.op, case, self.venue).finding
@@ -138,7 +135,7 @@ class _Search:
         samplers = list(firsts)
         total = options.examples or max(_EXAMPLES, _EXAMPLES_PER_VARIANT * len(samplers))
         left = math.inf if options.seconds and not options.examples else max(4, -(-total // len(samplers)))
-        while left > 0:
+        while firsts or (left > 0 and time.monotonic() < self.deadline):
             examples = int(min(left, _CASES_PER_TURN if left >= 1.5 * _CASES_PER_TURN else left))
             if options.seconds is not None and firsts:
                 examples = min(examples, _CASES_PER_COMPILE)  # reach every variant before the time is up
@@ -163,12 +160,12 @@ class _Search:
             raise _Stop
 
     def fails(self, case: Case | None) -> bool:
+        if time.monotonic() > self.deadline and self.report.cases:
+            raise _Stop
         if case is None:
             return False
         key = repr(case)
         if key not in self.seen:
-            if time.monotonic() > self.deadline and self.report.cases:
-                raise _Stop
             outcome = run_case(self.op, case, self.venue)
             finding = self.seen[key] = outcome.finding
             if self.failing is None:

@@ -55,6 +55,7 @@ class Report:
     """variants: the cases that launched each. error: the largest share of its bound that any element used.
 
     identical: the cases in which both backends gave the same bits. unreached: template lines, by file.
+    uncompared: the empty cases that the reference refused, which were checked only for faults.
     """
 
     op: str
@@ -63,6 +64,7 @@ class Report:
     seed: int
     variants: dict[str, int]
     cases: int = 0
+    uncompared: int = 0
     specialisations: int = 0
     seconds: float = 0.0
     error: float = 0.0
@@ -77,6 +79,7 @@ class Report:
 
     def count(self, outcome: Outcome) -> None:
         self.cases += 1
+        self.uncompared += not outcome.compared
         self.error = max(self.error, outcome.error)
         if self.backend == "both":
             self.identical = (self.identical or 0) + outcome.identical

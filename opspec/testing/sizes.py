@@ -45,11 +45,8 @@ def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
         if isinstance(node, Node) and node.op in _DIVISIONS_AND_COMPARISONS:
             for number, other in (node.args, node.args[::-1]):
                 if isinstance(number, int) and dim.name in _names(other):
-                    factors = (
-                        [n for n in other.args if isinstance(n, int)]
-                        if isinstance(other, Node) and other.op == "*"
-                        else []
-                    )
+                    product = other.args if isinstance(other, Node) and other.op == "*" else ()
+                    factors = [factor for factor in product if isinstance(factor, int)]
                     found.add(number // max(1, math.prod(factors)))
     return {edge for edge in found if 1 < edge <= _LARGEST}
 

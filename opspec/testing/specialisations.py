@@ -22,6 +22,10 @@ _ATTEMPTS = 300
 _RIVALS = 8  # of which the one with the most untried pairs of choices is taken
 
 
+def allows(narrowed: Narrowed, choices: Mapping[str, Choice]) -> bool:
+    return all(value in narrowed.get(name, [value]) for name, value in choices.items())
+
+
 @dataclass(frozen=True, eq=False)
 class Specialisation:
     plan: Plan

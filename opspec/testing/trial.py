@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import traceback
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -85,6 +86,7 @@ class Outcome:
     finding: Finding | None = None
     program: Program | None = None
     launched: bool = False
+    compared: bool = True
     error: float = 0.0  # the largest share of its bound that an element used
     identical: bool = True  # whether the backends gave the same bits
     lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
@@ -103,6 +105,15 @@ def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
     return outcome
 
 
+def _explain(call: Call, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    last = ([frame for frame in frames if frame.filename == call.op.reference.__code__.co_filename] or frames)[-1]
+    return (
+        f"The reference raised {type(error).__name__} at {last.filename}:{last.lineno}: {error}\n"
+        "If the op does not take such a call, say so in its declaration: with a Dim's limits, `requires` or `values`."
+    )
+
+
 class _Trial:
     def __init__(self, op: Operation, case: Case, venue: Venue, outcome: Outcome) -> None:
         self.op, self.case, self.venue, self.outcome = op, case, venue, outcome
@@ -116,15 +127,12 @@ class _Trial:
         call = self.call()
         backends = self.backends(call)
         try:
-            expected, bounds = expectations(call)
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # such as NumPy's on an empty mean
+                expected, bounds = expectations(call)
         except Exception as error:  # it is the user's code
-            frame = traceback.extract_tb(error.__traceback__)
-            own = [f for f in frame if f.filename == call.op.reference.__code__.co_filename] or frame
-            return Finding(
-                "reference",
-                f"The reference raised {type(error).__name__} at {own[-1].filename}:{own[-1].lineno}: {error}\n"
-                "If the op does not take such a call, say so in its declaration, as with Dim(..., min=1).",
-            )
+            if 0 not in call.match.sizes.values() or not isinstance(error, ValueError | IndexError | ZeroDivisionError):
+                return Finding("reference", _explain(call, error))
+            expected, bounds, self.outcome.compared = {}, {}, False  # NumPy has no maximum of nothing, for instance
         results: list[compare.Results] = []
         for backend in backends:
             call = self.call() if results else call

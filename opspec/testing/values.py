@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from opspec.errors import SpecError
 from opspec.spec.domains import Domain, Indices, Offsets, Values
 from opspec.spec.expr import evaluate
 from opspec.spec.formats import Format, u64
@@ -34,6 +35,10 @@ def fill(
         array = np.array(draw(domain, format, shape, kind, rng))
     if domain.shape is not None:
         array = format.round(domain.shape(array, rng, sizes))
+        if array.shape != shape:
+            raise SpecError(
+                f"A Values' `shape` function was given an array of shape {shape}, but returned {array.shape}."
+            )
     return array
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opspec import ARCH, ArgumentError, DeviceError, Dim, Kernel, Operation, Tensor, Variant, f32, op
+from opspec import ARCH, ArgumentError, DeviceError, Operation, Variant
 from opspec.runtime.gpu import device
 from opspec.testing import Case, failures, fuzz, fuzzer, replay
 from opspec.testing.fuzzer import Options, search
@@ -123,18 +123,17 @@ def test_coverage_lists_the_lines_and_the_variants_that_no_case_reached(tmp_path
 
 
 def test_a_reference_that_raises_is_a_finding_with_its_line():
-    length = Dim("N")
+    def positive_only(x):
+        assert (x > 0).all()
 
-    @op(
-        inputs={"x": Tensor(f32, length)},
-        outputs={"y": Tensor(f32, length)},
-        kernels=[Kernel("unused.cu.j2", grid=0, block=1)],
-    )
-    def centred(x):
-        return x - x.max()
+    op = Operation(dataclasses.replace(gelu._declaration, reference=positive_only))
+    with pytest.raises(AssertionError, match=r"reference raised AssertionError at .*test_fuzzer.py:\d+"):
+        replay(op, Case(None, {"T": "f32"}, {"M": 4, "N": 4}), backend="sim")
 
-    with pytest.raises(AssertionError, match=r"(?s)raised ValueError at .*test_fuzzer.py:\d+.*min=1"):
-        replay(centred, Case(None, {}, {"N": 0}), backend="sim")
+
+def test_an_empty_case_that_numpy_refuses_is_counted_and_is_no_failure():
+    report = fuzz(softmax, backend="sim")
+    assert 0 < report.uncompared < 10
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 
 from opspec import Dim, DType, Indices, Kernel, Operation, Scalar, Tensor, ceil_div, f16, f32, i32, op
 
-M, N, K = Dim("M"), Dim("N", min=1), Dim("K")
+M, N, K = Dim("M"), Dim("N"), Dim("K")
 T = DType("T", f32, f16)
 ROWS = {"inputs": {"x": Tensor(T, M, N)}, "outputs": {"y": Tensor(T, M, N)}}
 
