@@ -29,6 +29,10 @@ INDEX = "model.safetensors.index.json"
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")  # the tokenizer and the like
 ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 EXPERT = re.compile(r"\.experts\.\d+\.\w+$")  # stored one by one, though transformers fuses them into one module
+RAGGED = (
+    "{} layers end in partial blocks. The format allows that, but where transformers dequantises on load, as it does "
+    "without an FP8 GPU, it refuses or misreads them. --whole-blocks leaves such layers alone."
+)
 
 
 class Refusal(Exception):
@@ -79,7 +83,7 @@ def quantise(name: str, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tenso
     return q.cpu(), scale.cpu(), (difference.norm() / weight.float().norm().clamp(min=1e-30)).item()
 
 
-def convert(source: Path, target: Path, only: re.Pattern[str]) -> dict[str, float]:
+def convert(source: Path, target: Path, only: re.Pattern[str], whole_blocks: bool) -> dict[str, float]:
     """Fill the empty folder `target`, and return each quantised layer's error."""
     if not (source / "config.json").is_file():
         raise Refusal(f"{source} has no config.json.")
@@ -87,7 +91,7 @@ def convert(source: Path, target: Path, only: re.Pattern[str]) -> dict[str, floa
     if config.get("quantization_config"):
         raise Refusal(f"{source} is quantised already.")
     shards, (linear, heads) = shards_of(source), linear_layers(source)
-    errors, left_alone, weight_map, total_size = {}, set(), {}, 0
+    errors, left_alone, weight_map, total_size, ragged = {}, set(), {}, 0, 0
     with Progress(transient=True) as progress:
         task = progress.add_task("Quantising", total=sum(shard.stat().st_size for shard in shards))
         for shard in shards:
@@ -100,7 +104,9 @@ def convert(source: Path, target: Path, only: re.Pattern[str]) -> dict[str, floa
                     is_linear = (
                         (layer in linear or EXPERT.search(layer)) and layer not in heads and not ROUTER.search(layer)
                     )
-                    if is_matrix and is_linear and only.search(layer):
+                    is_ragged = any(size % 128 for size in tensor.shape)
+                    if is_matrix and is_linear and only.search(layer) and not (whole_blocks and is_ragged):
+                        ragged += is_ragged
                         tensors[key], tensors[f"{key}_scale_inv"], errors[layer] = quantise(key, tensor)
                         print(f"{layer:60} {list(tensor.shape)!s:>16}  error {errors[layer]:.2%}")
                     elif is_matrix:
@@ -125,6 +131,8 @@ def convert(source: Path, target: Path, only: re.Pattern[str]) -> dict[str, floa
         "modules_to_not_convert": sorted(left_alone | (linear - errors.keys())),
     }
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if ragged:
+        print(RAGGED.format(ragged))
     return errors
 
 
@@ -133,6 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model", help="a model's name on Hugging Face, or a folder of safetensors with its config.json")
     parser.add_argument("out", type=Path, help="a folder that does not exist yet")
     parser.add_argument("--layers", default="", metavar="REGEX", help="quantise only the layers whose names match")
+    parser.add_argument("--whole-blocks", action="store_true", help="leave alone layers not a multiple of 128 in size")
     options = parser.parse_args(arguments)
     if options.out.exists():
         parser.error(f"{options.out} exists already")
@@ -142,7 +151,7 @@ def main(arguments: list[str] | None = None) -> None:
         with tempfile.TemporaryDirectory(prefix=f".{options.out.name}-", dir=options.out.parent) as room:
             unfinished = Path(room) / "checkpoint"
             unfinished.mkdir()
-            errors = convert(source, unfinished, only)
+            errors = convert(source, unfinished, only, options.whole_blocks)
             unfinished.rename(options.out)
     except (Refusal, Error, OSError, SafetensorError, ValueError, re.error) as error:
         sys.exit(f"Nothing was written. {error}")

@@ -43,7 +43,7 @@ def test_the_code_on_the_page_runs(page, tmp_path):
         if named := FILE_NAME.match(code):
             (tmp_path / named[1]).write_text(code)
         elif language == "python":
-            program += code
+            program += "" if code.startswith("# needs a GPU") and device.absence() else code
         elif language == "text" and page.name in FOLLOWED:
             assert all(" ".join(part.split()) in printed for line in code.splitlines() for part in line.split("…")), (
                 printed

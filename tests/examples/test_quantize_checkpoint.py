@@ -39,6 +39,19 @@ def test_a_sharded_checkpoint_is_converted_and_restores_its_weights(model, tmp_p
     assert capsys.readouterr().out.count("error 2.") == 5  # four layers and the summary
 
 
+def test_transformers_loads_the_result(model, tmp_path):
+    pytest.importorskip("accelerate")
+    model.save_pretrained(tmp_path / "in")
+    main([str(tmp_path / "in"), str(tmp_path / "out"), "--whole-blocks"])
+    options = transformers.FineGrainedFP8Config(dequantize=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", quantization_config=options
+    ).state_dict()
+    for name, weight in model.state_dict().items():
+        error = (loaded[name].cpu().float() - weight.float()).norm() / weight.float().norm()
+        assert 0 < error < 2**-5 if "self_attn" in name else error == 0
+
+
 def test_a_failure_leaves_nothing_behind(model, tmp_path):
     model.model.layers[0].mlp.up_proj.weight.data[0, 0] = float("nan")
     model.save_pretrained(tmp_path / "in", max_shard_size="100KB")

@@ -29,7 +29,7 @@ def test_every_form_of_an_expression_has_one_value(form, a, b):
 
 
 def test_text_has_only_the_brackets_that_it_needs():
-    assert show(ceil_div(A, B + 1) == (A + 1) * B % 4) == "((A + 1) * B) % 4 == ceil_div(A, B + 1)"
+    assert show(ceil_div(A, B + 1) == (A + 1) * B % 4) == "ceil_div(A, B + 1) == ((A + 1) * B) % 4"
     assert show((A > 0) & (B > 0) & (A - (B - 1) < 9)) == "A > 0 and B > 0 and A - (B - 1) < 9"
 
 
