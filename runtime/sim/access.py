@@ -65,7 +65,7 @@ class Span:
         shadow = self.region.shadow
         if shadow is None or shadow.initialised:
             return None
-        seen = shadow.table("write", self.size).take(self.index, axis=0)
+        seen = shadow.writes_at(self)
         return None if np.count_nonzero(seen) == seen.size else (seen == 0).repeat(shadow.granule, axis=1)
 
     def check_written(self, used: np.ndarray | None = None) -> None:

@@ -29,6 +29,7 @@ TIME_SHIFT = ACTOR_BITS + 1
 TIME = (1 << 28) - 1
 BY_AGENT = 1 << 61
 PENDING = 1 << 62  # unordered with everything, until it is waited for
+_COLUMN, _NOT_BY_AGENT, _TIME_SHIFT = map(np.array, (COLUMN, ~BY_AGENT, TIME_SHIFT))  # faster than Python's integers
 
 
 class Timeline:
@@ -135,8 +136,9 @@ class Clocks:
 
     def unseen(self, stamps: np.ndarray, c: Cohort) -> np.ndarray:
         """Mask the accesses, a row for each thread and all from its own block, that its warp's clock has not seen."""
-        known = self.rows.take((c.warp * self.columns)[:, None] + (stamps & COLUMN))
-        return (stamps & ~BY_AGENT) >> TIME_SHIFT > known
+        columns = stamps & _COLUMN
+        columns += c.clock_offset if stamps.shape[1] == 1 else c.clock_offset.repeat(stamps.shape[1], axis=1)
+        return (stamps & _NOT_BY_AGENT) >> _TIME_SHIFT > self.rows.take(columns).astype(np.int64)
 
     def ordered(self, stamps: np.ndarray, warps: np.ndarray, are_reads: bool) -> np.ndarray:
         """Tell whether each of other threads' accesses happens before what a warp does now."""

@@ -81,6 +81,11 @@ class Cohort(dict[int | str, np.ndarray]):
         return ((self.slot + self.wave.first) << COLUMN_BITS | self.tid) & ((1 << ACTOR_BITS) - 1)
 
     @cached_property
+    def clock_offset(self) -> np.ndarray:
+        """Where each thread's clock starts among all the clocks, as a column."""
+        return (self.warp * self.wave.clocks.columns)[:, None]
+
+    @cached_property
     def whole_warps(self) -> bool:
         first = self.ids[::32]
         return self.size % 32 == 0 and not np.count_nonzero((first & 31) | (self.ids[31::32] - first - 31))

@@ -174,10 +174,17 @@ class Decoder:
         def binary(c: Cohort) -> None:
             c[key] = function(x(c), y(c))
 
+        def binary_ufunc(c: Cohort) -> None:  # NumPy broadcasts a scalar three times as fast as an array of one
+            a, b = x(c), y(c)
+            if len(b) == 1:
+                c[key] = function(a, b.reshape(()))
+            else:
+                c[key] = function(a.reshape(()) if len(a) == 1 else a, b)
+
         def ternary(c: Cohort) -> None:
             c[key] = function(x(c), y(c), z(c))
 
-        return (unary, binary, ternary)[len(types) - 1]
+        return (unary, binary_ufunc if isinstance(function, np.ufunc) else binary, ternary)[len(types) - 1]
 
     def _resolve(self, operand: Operand | int) -> Operand:
         return self.operands[operand] if isinstance(operand, int) else operand

@@ -12,6 +12,7 @@ import numpy as np
 from opspec.runtime.sim.formats import round_to
 
 _F64 = np.dtype(np.float64)
+_BELOW_HALFWAY = np.array(0x0FFFFFFF)
 
 
 def _two_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -32,13 +33,15 @@ def sum_to_odd(a: np.ndarray, b: np.ndarray, mode: str = "rn") -> np.ndarray:
 
 
 def fma32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    product = np.multiply(a, b, dtype=_F64)
-    total = product + c
+    product, addend = a.astype(_F64) * b.astype(_F64), c.astype(_F64)
+    total = product + addend
     result = total.astype(np.float32)
-    # Rounding twice is wrong only when the first rounding lands halfway between two float32 values.
-    short = total.view(np.int64) & 0x0FFFFFFF
-    if np.count_nonzero(short) < len(short) and np.count_nonzero((short == 0) & (total != result)):
-        return sum_to_odd(product, c.astype(_F64)).astype(np.float32)
+    # Rounding twice is wrong only when the first rounding is inexact, and lands halfway between two float32 values.
+    short = total.view(np.int64) & _BELOW_HALFWAY
+    if np.count_nonzero(short) < len(short):
+        inexact = (total - product != addend) | (total - addend != product)
+        if np.count_nonzero(np.logical_not(short) & inexact & np.isfinite(total)):
+            return sum_to_odd(product, addend).astype(np.float32)
     return result
 
 

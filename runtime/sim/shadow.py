@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opspec.runtime.sim.access import Span
 
 _LOG_ENTRIES, _LOG_ELEMENTS = 256, 1 << 20
+_NOTHING = None, np.zeros(0)
 
 
 class Conflict(NamedTuple):
@@ -40,6 +41,7 @@ class Shadow:
         self.initialised = initialised
         self.granule = 0
         self.stamps: dict[str, np.ndarray] = {}  # "write", "read", "other read", "held" and the count "holds"
+        self._gathered: tuple[np.ndarray | None, np.ndarray] = _NOTHING
         self.latest_write = 0
         self._latest_read = 0
         self._log: list[_Read] = []
@@ -56,12 +58,18 @@ class Shadow:
             self.stamps[name] = np.zeros(self.size // self.granule, np.int64)
         return self.stamps[name].reshape(-1, size // self.granule)
 
+    def writes_at(self, span: Span) -> np.ndarray:
+        """Return the stamps under a read. Its two checks, one straight after the other, share them."""
+        if self._gathered[0] is not span.index:
+            self._gathered = span.index, self.table("write", span.size).take(span.index, axis=0)
+        return self._gathered[1]
+
     def conflict_with_read(self, span: Span, floor: int, mark: int, used: np.ndarray | None) -> Conflict | None:
         if self.latest_write < floor:
             return None
-        seen = self.table("write", span.size).take(span.index, axis=0)
+        seen = self.writes_at(span)
         if used is not None:
-            seen *= used.reshape(-1, self.granule).any(axis=1)
+            seen = seen * used.reshape(-1, self.granule).any(axis=1)
         return _conflict(span, seen, floor, mark, "write")
 
     def conflict_with_write(self, span: Span, floor: int, mark: int, values: np.ndarray | None) -> Conflict | None:
@@ -93,6 +101,7 @@ class Shadow:
         else:
             table[span.index] = stamps[:, None]
         self.latest_write = max(self.latest_write, mark)
+        self._gathered = _NOTHING
 
     def note_read(self, span: Span, floor: int, actors: np.ndarray, mark: int) -> None:
         self._log.append(_Read(span.low, span.high, span.size, span.index, actors, mark))

@@ -69,6 +69,8 @@ def _simple(op: Decoder) -> Step:
         operation = lambda a, b: _clamped(plain(a.astype(np.int64), b))  # noqa: E731
     elif op.mnemonic in ("min", "max") and op.take("relu"):
         operation = lambda a, b: np.maximum(plain(a, b), 0)  # noqa: E731
+    elif op.mnemonic in ("add", "sub") and name in INTEGERS:
+        name = f"u{name[1:]}"  # the same bits, and most registers are held unsigned already
     if name.endswith("x2"):
         operation = floating.on_halves(operation, DTYPES[name[:3]])
     return op.compute(operation, name, *[name] * (len(op.operands) - 1))
