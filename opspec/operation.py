@@ -1,4 +1,4 @@
-"""The callable that joins a declaration to the runtime."""
+"""The callable that joins a declaration to the runtime, which is not imported until an op is first used."""
 
 import functools
 import importlib
@@ -8,18 +8,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
-from opspec.codegen import compiler
-from opspec.codegen.architecture import canonical
 from opspec.codegen.choices import Choice, Choices, describe
 from opspec.errors import ArgumentError
-from opspec.interop import dispatch
-from opspec.runtime import host_calls
-from opspec.runtime.arrays.view import HOST
-from opspec.runtime.call import check_call
-from opspec.runtime.gpu import device as gpu
-from opspec.runtime.program import Selector
-from opspec.runtime.reference import run_reference
-from opspec.runtime.runner import Runner, as_result, naming
+from opspec.interop import routing
 from opspec.spec.accuracy import Accuracy
 from opspec.spec.arguments import Argument, Tensor
 from opspec.spec.declaration import Declaration
@@ -29,6 +20,7 @@ from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param
 
 if TYPE_CHECKING:
+    from opspec.runtime.runner import Runner
     from opspec.runtime.tuner.search import Tuning
 
 P = ParamSpec("P")
@@ -45,9 +37,19 @@ class Operation(Generic[P]):
         self.__signature__ = inspect.Signature([*declaration.signature.parameters.values(), *extra])
         self._declaration = declaration
         self._pins = dict(pins or {})
-        self._runner = Runner(declaration, self._pins, dispatch.run)
-        self._entry = self._runner.call
+        self._token = routing.enrol(self)
         self._specialised: dict[tuple[tuple[str, Choice], ...], Operation[P]] = {}
+
+    @functools.cached_property
+    def _runner(self) -> "Runner":
+        from opspec.interop import dispatch
+        from opspec.runtime.runner import Runner
+
+        return Runner(self._declaration, self._pins, dispatch.run)
+
+    @functools.cached_property
+    def _entry(self) -> Callable[..., Any]:
+        return self._runner.call
 
     def __repr__(self) -> str:
         return f"<op {self.__name__}{f' with {describe(self._pins)}' if self._pins else ''}>"
@@ -76,7 +78,7 @@ class Operation(Generic[P]):
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from opspec.interop.torch_ops import call_under_dynamo
 
-            return call_under_dynamo(self._runner.token, args, kwargs)
+            return call_under_dynamo(self._token, args, kwargs)
         try:
             return self._entry(*args, **kwargs)
         except TypeError:
@@ -85,6 +87,8 @@ class Operation(Generic[P]):
 
     def functional(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Change no argument: return the outputs, followed by the new value of each that the op would update."""
+        from opspec.interop import dispatch
+
         return dispatch.functional(self._runner, self._name_arguments(args, kwargs, self._declaration.signature))
 
     def _name_arguments(
@@ -106,7 +110,7 @@ class Operation(Generic[P]):
         """
         arguments = self._name_arguments(args, kwargs, self.__signature__)
         out, stream = arguments.pop("out"), arguments.pop("stream")
-        dispatch.check_bindable(self._runner, arguments, out)
+        routing.check_bindable(self.__name__, arguments, out)
         return self._runner.bind(arguments, out, stream)
 
     def specialize(self, **pins: Choice) -> "Operation[P]":
@@ -129,6 +133,8 @@ class Operation(Generic[P]):
 
         Later calls in this size class on this kind of card use it. Whatever is pinned is not searched.
         """
+        from opspec.runtime.call import check_call
+        from opspec.runtime.runner import naming
         from opspec.runtime.tuner import search, workbench
 
         arguments = self._name_arguments(args, kwargs, self.__signature__)
@@ -141,21 +147,13 @@ class Operation(Generic[P]):
 
     def reference(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Run the NumPy reference. It returns NumPy arrays of the declared dtypes, and updates in-place arguments."""
-        arguments = self._name_arguments(args, kwargs, self._declaration.signature)
-        with naming(self.__name__):
-            return as_result(run_reference(check_call(self._declaration, arguments)))
+        return self._runner.reference(self._name_arguments(args, kwargs, self._declaration.signature))
 
     def source(self, *args: Any, arch: str | None = None, **kwargs: Any) -> str:
         """Return the CUDA that this call would compile: for `arch`, or else for where the call would run."""
         arguments = self._name_arguments(args, kwargs, self.__signature__)
         out, stream = arguments.pop("out"), arguments.pop("stream")
-        with naming(self.__name__):
-            call = check_call(self._declaration, arguments, out, stream)
-            target = host_calls.default_backend(announce=False) if call.device == HOST else gpu.get(call.device)
-            values = call.values | {"SM_COUNT": target.sm_count}
-            selector = Selector(self._declaration, self._pins, serving=False)
-            plan = selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
-        return "\n".join(compiler.source_text(kernel, self._declaration.folder) for kernel in plan.kernels)
+        return self._runner.source(arguments, out, stream, arch)
 
 
 def _import_op(module: str, name: str, pins: Choices) -> Operation:

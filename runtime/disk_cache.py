@@ -6,7 +6,6 @@ import json
 import os
 import re
 import time
-import uuid
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +67,7 @@ class DiskCache:
         """A failure costs only a later compile, so it warns once and goes on."""
         header = {"label": label, "files": build.files, "ptx": build.binary.ptx, "log": build.binary.log}
         body = json.dumps(header).encode() + b"\n" + build.binary.cubin
-        unfinished = self.folder / f"{uuid.uuid4().hex}.part"
+        unfinished = self.folder / f"{os.urandom(16).hex()}.part"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             unfinished.write_bytes(hashlib.sha256(key.encode() + body).digest() + body)

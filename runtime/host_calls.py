@@ -30,15 +30,8 @@ class Session(Protocol):
     def map(self, name: str, array: np.ndarray, role: str) -> int:
         """Return the array's device address. The role is input, inout, output or scratch."""
 
-    def encode_map(
-        self,
-        address: int,
-        format: Format,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        box: tuple[int, ...],
-        swizzle: int,
-    ) -> bytes: ...
+    @property
+    def encode_map(self) -> packing.MapEncoder: ...
 
     def launch(self, program: Program, launch: Launch, parameters: Sequence[bytes]) -> None: ...
 
@@ -137,18 +130,11 @@ class _SimulatorSession:
     def map(self, name: str, array: np.ndarray, role: str) -> int:
         return self.memory.map(name, array, role)
 
-    def encode_map(
-        self,
-        address: int,
-        format: Format,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        box: tuple[int, ...],
-        swizzle: int,
-    ) -> bytes:
+    @property
+    def encode_map(self) -> packing.MapEncoder:
         from opspec.runtime import sim
 
-        return sim.encode_tensor_map(address, format.size, shape, strides, box, swizzle)
+        return sim.encode_tensor_map
 
     def launch(self, program: Program, launch: Launch, parameters: Sequence[bytes]) -> None:
         from opspec.runtime import sim

@@ -12,7 +12,6 @@ from opspec.errors import ArgumentError
 from opspec.runtime.call import Call
 from opspec.runtime.program import Program
 from opspec.spec.expr import Size, evaluate, show
-from opspec.spec.formats import Format
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -20,8 +19,8 @@ MAX_THREADS = 1024
 LIST_BYTES = 16 + 8 * LIST_CAPACITY
 MAP_BYTES = 128
 
-# Takes an address, a format, a shape, strides in bytes, a box and a swizzle.
-MapEncoder = Callable[[int, Format, tuple[int, ...], tuple[int, ...], tuple[int, ...], int], bytes]
+# Takes an address, an element size, a shape, strides in bytes, a box and a swizzle.
+MapEncoder = Callable[[int, int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int], bytes]
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def pack_map(
         return bytes(MAP_BYTES)  # the array is absent or empty, so the kernel has nothing to copy
     # An axis of one element is never stepped along, so its stride need not be one that TMA could take.
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=False))
-    return encode(address, map.format, shape, strides, map.box, map.swizzle)
+    return encode(address, map.format.size, shape, strides, map.box, map.swizzle)
 
 
 def pack(

@@ -1,25 +1,27 @@
 """Run an op: by a generated launcher if one fits the call, and otherwise by the general path, which makes one."""
 
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from opspec.codegen import compiler
+from opspec.codegen.architecture import canonical
 from opspec.codegen.choices import Choices
 from opspec.errors import ArgumentError, KernelFault
 from opspec.runtime import host_calls
 from opspec.runtime.arrays.view import HOST
 from opspec.runtime.call import Call, check_call
+from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.job import Job
 from opspec.runtime.gpu.launcher import Launchers
 from opspec.runtime.host_calls import Backend
 from opspec.runtime.program import Selector
+from opspec.runtime.reference import run_reference
 from opspec.spec.declaration import Declaration
 
 _STREAMS_KEPT = 16
-_numbers = itertools.count()
 
 
 def as_result(outputs: Mapping[Any, Any]) -> Any:
@@ -46,12 +48,10 @@ def naming(op: str) -> Iterator[None]:
 class Runner:
     """`call` has the op's signature. What no launcher takes goes to `general(runner, arguments, out, stream)`."""
 
-    # For tracers, which can record a string but not an object.
-    by_token: ClassVar[MutableMapping[str, "Runner"]] = weakref.WeakValueDictionary()
+    living: ClassVar[weakref.WeakSet["Runner"]] = weakref.WeakSet()  # so that a tuner can have them choose again
 
     def __init__(self, op: Declaration, pins: Choices, general: Callable[..., Any]) -> None:
-        self.token = f"{op.name}#{next(_numbers)}"
-        self.by_token[self.token] = self
+        self.living.add(self)
         self.op = op
         self.selector = Selector(op, pins)
         self.launchers = Launchers(op)
@@ -72,6 +72,19 @@ class Runner:
         if call.written:
             call.library.after_write(call.written_arrays)
         return as_result(outputs)
+
+    def reference(self, arguments: Mapping[str, Any]) -> Any:
+        with naming(self.op.name):
+            return as_result(run_reference(check_call(self.op, arguments)))
+
+    def source(self, arguments: Mapping[str, Any], out: Any, stream: Any, arch: str | None) -> str:
+        with naming(self.op.name):
+            call = check_call(self.op, arguments, out, stream)
+            target = host_calls.default_backend(announce=False) if call.device == HOST else gpu.get(call.device)
+            values = call.values | {"SM_COUNT": target.sm_count}
+            selector = Selector(self.op, self.selector.pins, serving=False)
+            plan = selector.select(call.match.choices, canonical(arch or target.arch), values).program.plan
+        return "\n".join(compiler.source_text(kernel, self.op.folder) for kernel in plan.kernels)
 
     def bind(self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None) -> Callable[[], Any]:
         with naming(self.op.name):

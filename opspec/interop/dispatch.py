@@ -50,11 +50,3 @@ def functional(runner: Runner, arguments: Mapping[str, Any]) -> Any:
         copies[name] = copy()
     args, kwargs = runner.op.as_passed({**arguments, **copies})
     return as_result(dict(enumerate((*as_tuple(runner.call(*args, **kwargs)), *copies.values()))))
-
-
-def check_bindable(runner: Runner, arguments: Mapping[str, Any], out: Any) -> None:
-    name = runner.op.name
-    if routing.has_jax_arrays(arguments, out):
-        raise ArgumentError(f"{name}: JAX arrays are immutable, so they cannot be bound. Call the op under jax.jit.")
-    if routing.needs_gradients(arguments, out):
-        raise ArgumentError(f"{name}: a bound call is hidden from autograd. Detach the tensors that require grad.")

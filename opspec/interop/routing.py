@@ -1,8 +1,22 @@
 """Tell which calls belong to a framework: those with JAX arrays, and those with tensors that torch is following."""
 
+import itertools
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from opspec.errors import ArgumentError
+
+OPS_BY_TOKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def enrol(op: Any) -> str:
+    """Return a string that stands for the op in a traced graph, which cannot hold the op itself."""
+    token = f"{op.__name__}#{next(_numbers)}"
+    OPS_BY_TOKEN[token] = op
+    return token
 
 
 def leaves(arguments: Mapping[str, Any], out: Any = None) -> Iterator[Any]:
@@ -29,3 +43,10 @@ def has_traced_tensors(arguments: Mapping[str, Any], out: Any = None) -> bool:
         isinstance(leaf, tensor) and (leaf.is_meta or type(leaf).__torch_dispatch__ is not tensor.__torch_dispatch__)
         for leaf in leaves(arguments, out)
     )
+
+
+def check_bindable(name: str, arguments: Mapping[str, Any], out: Any) -> None:
+    if has_jax_arrays(arguments, out):
+        raise ArgumentError(f"{name}: JAX arrays are immutable, so they cannot be bound. Call the op under jax.jit.")
+    if needs_gradients(arguments, out):
+        raise ArgumentError(f"{name}: a bound call is hidden from autograd. Detach the tensors that require grad.")

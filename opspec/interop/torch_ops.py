@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opspec.errors import ArgumentError
-from opspec.interop.routing import leaves
+from opspec.interop.routing import OPS_BY_TOKEN, leaves
 from opspec.interop.shapes import match_shapes, shaped
 from opspec.runtime import scalars
 from opspec.runtime.arrays.torch_arrays import TORCH
@@ -42,7 +42,7 @@ def call(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) ->
 
 @torch.compiler.allow_in_graph
 def _call_by_token(token: str, *args: Any, **kwargs: Any) -> Any:
-    return Runner.by_token[token].call(*args, **kwargs)
+    return OPS_BY_TOKEN[token]._entry(*args, **kwargs)
 
 
 def call_under_dynamo(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

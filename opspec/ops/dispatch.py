@@ -20,7 +20,7 @@ BLOCK_DIM = Param("BLOCK_DIM", (64, 128, 256), default=128)
 LANES = Param("LANES", (4, 8), default=4)
 
 
-def _padded(table: np.ndarray, rng: np.random.Generator, padding: float) -> np.ndarray:
+def _padded(table: np.ndarray, rng: "np.random.Generator", padding: float) -> np.ndarray:
     """Real tables are mostly padding, and some rows are nothing else."""
     return np.where(rng.random(table.shape) < rng.random((len(table), 1)) * 1.3, padding, table).astype(table.dtype)
 

@@ -32,7 +32,7 @@ def _variant(name: str, threads: int, loads: int, *, rows: bool, sums: bool = Fa
     return Variant(name, kernels, when=fits, prefer=prefer, define={"PAIRS": PAIRS})
 
 
-def _symmetric(matrices: np.ndarray, rng: np.random.Generator, sizes: Mapping[str, int]) -> np.ndarray:
+def _symmetric(matrices: np.ndarray, rng: "np.random.Generator", sizes: Mapping[str, int]) -> np.ndarray:
     return np.where(np.tri(sizes["N"], dtype=bool), matrices.transpose(0, 2, 1), matrices)
 
 

@@ -1,5 +1,7 @@
 """Value domains: what the fuzzer may put into an argument. Calls are not checked against them."""
 
+from __future__ import annotations  # numpy.random is slow to import
+
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias

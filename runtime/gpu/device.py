@@ -6,12 +6,12 @@ import functools
 import os
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from opspec.codegen import architecture
 from opspec.errors import ArgumentError, DeviceError
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.tensor_map import encode_tensor_map
-from opspec.spec.formats import Format
 
 _LEGACY_STREAMS = (0, 1)
 _DISABLE_TIMING = 2
@@ -166,14 +166,7 @@ class Device:
                     driver.call("cuMemsetD2D32Async", address + half, 8, word, 1, count, stream)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019 - a Device lives as long as the process
-    def encode_map(
-        self,
-        address: int,
-        format: Format,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        box: tuple[int, ...],
-        swizzle: int,
-    ) -> bytes:
+    def encode_map(self, *description: Any) -> bytes:
+        """Takes the arguments of `encode_tensor_map`."""
         with self.current():
-            return encode_tensor_map(address, format.size, shape, strides, box, swizzle)
+            return encode_tensor_map(*description)

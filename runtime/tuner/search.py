@@ -59,7 +59,7 @@ def save(result: Tuning, path: Path | None = None) -> None:
         tuning.save(path or settings.tuning_file(), result.entry)
     except Error as error:
         raise Error(f"{error} OPSPEC_TUNING can name another file. The result, not saved, was:\n{result}") from None
-    for runner in list(Runner.by_token.values()):
+    for runner in list(Runner.living):
         if runner.op.name == result.entry.op:
             runner.selector.forget()
             runner.launchers.forget()
