@@ -78,7 +78,7 @@ class Operation(Generic[P]):
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from opspec.interop.torch_ops import call_under_dynamo
 
-            return call_under_dynamo(self._token, args, kwargs)
+            return call_under_dynamo(self._token, "_entry", args, kwargs)
         try:
             return self._entry(*args, **kwargs)
         except TypeError:
@@ -87,6 +87,10 @@ class Operation(Generic[P]):
 
     def functional(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Change no argument: return the outputs, followed by the new value of each that the op would update."""
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from opspec.interop.torch_ops import call_under_dynamo
+
+            return call_under_dynamo(self._token, "functional", args, kwargs)
         from opspec.interop import dispatch
 
         return dispatch.functional(self._runner, self._name_arguments(args, kwargs, self._declaration.signature))

@@ -20,6 +20,7 @@ def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> 
                 f"{op.name}.functional(...) returns the new {updated[0]} after the outputs."
             )
         return functional(runner, arguments)
+    routing.check_followable(op.name, arguments, out)
     launch = functools.partial(runner.run, arguments, out, stream)
     if routing.has_traced_tensors(arguments, out):
         from opspec.interop import torch_ops

@@ -41,17 +41,19 @@ def call(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) ->
 
 
 @torch.compiler.allow_in_graph
-def _call_by_token(token: str, *args: Any, **kwargs: Any) -> Any:
-    return OPS_BY_TOKEN[token]._entry(*args, **kwargs)
+def _call_by_token(token: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(OPS_BY_TOKEN[token], method)(*args, **kwargs)
 
 
-def call_under_dynamo(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_under_dynamo(token: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo reads this function, and records the one above unread. That one then runs as Python, on fake tensors."""
 
     def plain(value: Any) -> Any:
         return value.name if isinstance(value, Format) else value
 
-    return _call_by_token(token, *[plain(arg) for arg in args], **{key: plain(arg) for key, arg in kwargs.items()})
+    return _call_by_token(
+        token, method, *[plain(arg) for arg in args], **{key: plain(arg) for key, arg in kwargs.items()}
+    )
 
 
 def _is_float(kind: Scalar) -> bool:

@@ -26,6 +26,9 @@ class Phrases:
     names: dict[str, Any]  # what those expressions mention
     # Given some arrays, returns a quick test that others have their types, dtypes, devices, shapes and strides.
     remember: Callable[..., Callable[..., bool]] | None = None
+    # The library may have to see the call, as when it traces. The quick test notices the first, but not the second.
+    is_tracing: str = ""
+    is_watching: str = ""
 
 
 class Library:

@@ -28,7 +28,9 @@ class Torch(Library):
         except RuntimeError:
             address = 0
         if not address and array.numel():
-            raise ArgumentError(f"is a {type(array).__name__} with no memory of its own; pass a plain tensor")
+            raise ArgumentError(
+                f"is a {type(array).__name__} with no memory of its own, as under torch.func; pass a plain tensor"
+            )
         return View(address, tuple(array.shape), strides, format, self.device(array), writable, array)
 
     def device(self, array: Any) -> int:
@@ -83,8 +85,13 @@ class Torch(Library):
                 "empty_quickly": quick,
                 "empty": torch.empty,
                 "place": torch.device("cuda", device),
+                "jit_tracing": torch._C._is_tracing,
+                "dispatch_modes": torch._C._len_torch_dispatch_stack,
+                "forward_ad": torch.autograd.forward_ad,
             },
             remember=_remember if _guards_work() else None,
+            is_tracing="jit_tracing()",
+            is_watching="dispatch_modes() or forward_ad._current_level >= 0",
         )
 
 

@@ -103,6 +103,7 @@ class _Checks:
     def write(self) -> None:
         arrays = {name: f"a{index}" for index, name in enumerate(self.op.inputs) if name in self.call.views}
         arrays |= self.read_outputs()
+        self.script.miss_if(self.phrases.is_watching)
         self.describe({name: array for name, array in arrays.items() if not self.call.is_list(name)})
         for name in self.call.out:
             self.array(name, arrays[name], self.op.outputs[name])
@@ -141,6 +142,7 @@ class _Checks:
         answers for those are kept, and replaced once a run of calls has failed the test.
         """
         script, start, answers = self.script, len(self.script.lines), []
+        script.miss_if(self.phrases.is_tracing)
         for name, array in arrays.items():
             tensor, rank = {**self.op.tensors, **self.op.outputs}[name], len(self.call.views[name][0].shape)
             sizes, strides = ([f"{array}{letter}{axis}" for axis in range(rank)] for letter in "ns")
@@ -186,7 +188,7 @@ class _Checks:
             key = script.let(f"{script.constant(packing.fresh_key())} if {argument} is None else {quick}")
             self.variables.fields[name] = ("QQ", f"{key}, {argument} is None")
         else:
-            script.miss_if(f"type({argument}) is not int")
+            script.miss_if(f"type({argument}) is not int", f"not 0 <= {argument} < {2**63}")
             self.variables.shapes[name] = [argument]
 
     def scalar(self, name: str, argument: str, kind: Scalar, format: Format) -> None:
@@ -307,7 +309,7 @@ class _Checks:
                 self.script.miss_if(f"{size} != {self.call.match.sizes[name]}")
             elif name in found:
                 self.script.miss_if(
-                    f"{size} < {int(dim.min)}" if dim.min or size[1:].isdigit() else "",
+                    f"{size} < {int(dim.min)}" if dim.min else "",
                     f"{size} > {int(dim.max)}" if dim.max is not None else "",
                     f"{size} % {int(dim.multiple_of)}" if dim.multiple_of > 1 else "",
                 )

@@ -3,6 +3,7 @@ import pytest
 import opspec
 from examples.axpy.axpy import axpy
 from opspec.ops import block_dequant, dispatch_probability, fused_stack_quant
+from tests.runtime.gpu.fake_driver import FakeDriver
 from tests.samples.ops import histogram, update
 
 torch = pytest.importorskip("torch")
@@ -111,3 +112,29 @@ def test_autograd_notices_a_saved_tensor_that_an_op_overwrote(device):
 def test_meta_tensors_give_shapes():
     q, scale = fused_stack_quant(torch.empty(2, 576, 7168, device="meta"))
     assert (q.shape, q.dtype, scale.shape) == ((1152, 7168), torch.float8_e4m3fn, (10, 56))
+
+
+def test_functional_is_traced(device):
+    state = torch.zeros(2, 3, device=device)
+    before, after = compiled(lambda state: update.functional(state, state + 2), device)(state)
+    assert (before == 0).all() and (after == 2).all() and (state == 0).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("place", ["cpu", "fake driver", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_launch_is_never_hidden_from_a_tracer_or_a_tangent(place, monkeypatch):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if place == "fake driver":
+        FakeDriver().install(monkeypatch)
+    op, (x, y) = opspec.Operation(axpy._declaration), torch.ones(2, 4, device="cuda" if place == "cuda" else "cpu")
+    for _ in range(3):
+        op(x, y)  # so that a launcher knows these shapes
+    with pytest.raises(opspec.ArgumentError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x, y: op(x, y), (x, y))
+    with forward_ad.dual_level(), pytest.raises(opspec.ArgumentError, match="no tangent can pass"):
+        op(forward_ad.make_dual(x, y), y)
+    graph = make_fx(lambda x, y: op(x, y))(x, y)
+    assert "opspec.axpy" in graph.code
+    assert place == "fake driver" or graph(5 * x, y).tolist() == [6] * 4

@@ -65,7 +65,7 @@ def draw_update(pick):
 
 def draw_histogram(pick):
     labels = torch.zeros(pick([0, 1, 64, 65]), dtype=pick([torch.int32] * 5 + [torch.int64]))
-    return (labels, pick([1, 3, 200, 0, -1, 3.0]), pick([1, -5, True, 2.0, 2**31, 0.5])), {}
+    return (labels, pick([1, 3, 200, 0, -1, 3.0, 2**64]), pick([1, -5, True, 2.0, 2**31, 0.5])), {}
 
 
 def draw_quant(pick):
