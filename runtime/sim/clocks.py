@@ -80,13 +80,13 @@ class Clocks:
 
     def release(self, c: Cohort, objects: np.ndarray) -> None:
         """Put what the threads have done and seen into their blocks' objects."""
-        slots = c.warps // (self.width // 32)
-        if slots[0] == slots[-1]:
-            np.maximum(objects[slots[0]], self.rows[c.warps].max(axis=0), out=objects[slots[0]])
+        slots, seen = c.warps // (self.width // 32), self.rows.take(c.warps, axis=0)
+        if np.count_nonzero(slots[1:] == slots[:-1]):  # several warps of a block
+            rows = np.zeros(self.rows.shape, np.int32)
+            rows[c.warps] = seen
+            np.maximum(objects, rows.reshape(self.slots, -1, self.columns).max(axis=1), out=objects)
         else:
-            starts = np.flatnonzero(np.diff(slots, prepend=-1))
-            seen = np.maximum.reduceat(self.rows[c.warps], starts)
-            objects[slots[starts]] = np.maximum(objects[slots[starts]], seen)
+            objects[slots] = np.maximum(objects.take(slots, axis=0), seen)
         objects[c.slot, c.tid] = self.timeline.now
 
     def acquire(self, c: Cohort, objects: np.ndarray) -> None:

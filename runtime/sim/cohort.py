@@ -7,8 +7,8 @@ only those they wrote, so instructions never see a mask and divergence costs lit
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 COLUMN_BITS, ACTOR_BITS = 11, 32
 _MAX_DEPTH = 8
+_WARP_SHIFT = np.array(5)
+_T = TypeVar("_T")
 
 
 class ThreadFault(Exception):
@@ -29,6 +31,17 @@ class ThreadFault(Exception):
     def __init__(self, message: str, thread: int, site: Instruction | None = None) -> None:
         super().__init__(message)
         self.thread, self.site = thread, site
+
+
+class _Derived(Generic[_T]):
+    """A `cached_property` without the lock that Python 3.11 takes, which costs more than most of these do."""
+
+    def __init__(self, compute: Callable[[Cohort], _T]) -> None:
+        self.compute = compute
+
+    def __get__(self, c: Cohort, owner: object = None) -> _T:
+        value = c.__dict__[self.compute.__name__] = self.compute(c)
+        return value
 
 
 class Cohort(dict[int | str, np.ndarray]):
@@ -58,44 +71,45 @@ class Cohort(dict[int | str, np.ndarray]):
         self[key] = value
         return value
 
-    @cached_property
+    @_Derived
     def slot(self) -> np.ndarray:
-        return self.ids // self.wave.width
+        return self.wave.slots.take(self.ids)
 
-    @cached_property
+    @_Derived
     def tid(self) -> np.ndarray:
-        return self.ids - self.slot * self.wave.width
+        return self.wave.tids.take(self.ids)
 
-    @cached_property
+    @_Derived
     def warp(self) -> np.ndarray:
         """Each thread's warp, numbered through the whole wave."""
-        return self.ids >> 5
+        return self.ids >> _WARP_SHIFT
 
-    @cached_property
+    @_Derived
     def lane(self) -> np.ndarray:
         return self.ids & 31
 
-    @cached_property
+    @_Derived
     def actor(self) -> np.ndarray:
         """Each thread's name in the race detector: its block's place in the launch, and its number in the block."""
-        return ((self.slot + self.wave.first) << COLUMN_BITS | self.tid) & ((1 << ACTOR_BITS) - 1)
+        return self.wave.actors.take(self.ids)
 
-    @cached_property
+    @_Derived
     def clock_offset(self) -> np.ndarray:
         """Where each thread's clock starts among all the clocks, as a column."""
         return (self.warp * self.wave.clocks.columns)[:, None]
 
-    @cached_property
+    @_Derived
     def whole_warps(self) -> bool:
-        first = self.ids[::32]
-        return self.size % 32 == 0 and not np.count_nonzero((first & 31) | (self.ids[31::32] - first - 31))
+        if self.size % 32:
+            return False
+        return [first + 31 for first in self.ids[::32].tolist() if not first % 32] == self.ids[31::32].tolist()
 
-    @cached_property
+    @_Derived
     def warps(self) -> np.ndarray:
         """The distinct warps."""
         return self.ids[::32] >> 5 if self.whole_warps else np.flatnonzero(self.lanes_present)
 
-    @cached_property
+    @_Derived
     def lanes_present(self) -> np.ndarray:
         """For every warp of the wave, a mask of its lanes that are in this cohort."""
         return self.lane_masks(np.ones(1, bool))

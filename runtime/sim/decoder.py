@@ -127,7 +127,11 @@ class Decoder:
         if wide.itemsize > dtype.itemsize:
             narrow = dtype if dtype.kind == "i" else RAW[dtype.itemsize]
             return lambda c, value: c.__setitem__(key, bits_of(value).view(narrow).astype(wide))
-        return lambda c, value: c.__setitem__(key, value)
+
+        def write(c: Cohort, value: np.ndarray) -> None:
+            c[key] = value
+
+        return write
 
     def targets(self, operand: Operand | int, type_name: str) -> list[Target]:
         return [self.target(item, type_name) for item in self.items(operand)]
@@ -167,6 +171,13 @@ class Decoder:
             write = self.target(0, result)
             return lambda c: write(c, function(*[source(c) for source in sources]))
         key, (x, y, z) = self.key(first), (sources * 3)[:3]
+        if isinstance(function, np.ufunc) and len(types) == 2 and isinstance(self.operands[2], Immediate):
+            scalar = literal(self.operands[2], DTYPES[types[1]]).reshape(())
+
+            def with_literal(c: Cohort) -> None:
+                c[key] = function(x(c), scalar)
+
+            return with_literal
 
         def unary(c: Cohort) -> None:
             c[key] = function(x(c))

@@ -38,9 +38,9 @@ def fma32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     result = total.astype(np.float32)
     # Rounding twice is wrong only when the first rounding is inexact, and lands halfway between two float32 values.
     short = total.view(np.int64) & _BELOW_HALFWAY
-    if np.count_nonzero(short) < len(short):
+    if np.count_nonzero(short) < len(short) and np.count_nonzero(near := np.logical_not(short) & (total != result)):
         inexact = (total - product != addend) | (total - addend != product)
-        if np.count_nonzero(np.logical_not(short) & inexact & np.isfinite(total)):
+        if np.count_nonzero(near & inexact & np.isfinite(total)):
             return sum_to_odd(product, addend).astype(np.float32)
     return result
 

@@ -17,6 +17,7 @@ from opspec.runtime.sim.syntax import RAW
 
 TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
 F32_TINY = np.float32(2.0**-126)
+_ONE, _HALF_WORD, _UNDER_HALF = (np.array(n, np.uint32) for n in (1, 16, 0x7FFF))  # faster than Python's integers
 
 
 class Format(NamedTuple):
@@ -95,7 +96,7 @@ def _values(name: str) -> np.ndarray:
 def decode(codes: np.ndarray, name: str) -> np.ndarray:
     """Return the float32 values of f16, bf16, e4m3 or e5m2 codes."""
     if name == "bf16":
-        return np.left_shift(codes, 16, dtype=np.uint32).view(np.float32)
+        return (codes.astype(np.uint32) << _HALF_WORD).view(np.float32)
     return _values(name).take(codes)
 
 
@@ -116,7 +117,7 @@ def encode(x: np.ndarray, name: str) -> np.ndarray:
     if name == "f16":
         codes = x.astype(np.float16).view(np.uint16)
     else:
-        codes = ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)
+        codes = ((bits + (bits >> _HALF_WORD & _ONE) + _UNDER_HALF) >> _HALF_WORD).astype(np.uint16)
     if np.count_nonzero(nan := np.isnan(x)):
         codes[nan] = 0x7FFF
     return codes

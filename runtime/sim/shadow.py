@@ -41,6 +41,7 @@ class Shadow:
         self.initialised = initialised
         self.granule = 0
         self.stamps: dict[str, np.ndarray] = {}  # "write", "read", "other read", "held" and the count "holds"
+        self._tables: dict[tuple[str, int], np.ndarray] = {}
         self._gathered: tuple[np.ndarray | None, np.ndarray] = _NOTHING
         self.latest_write = 0
         self._latest_read = 0
@@ -49,14 +50,17 @@ class Shadow:
 
     def table(self, name: str, size: int) -> np.ndarray:
         """Return one kind of stamp, with a row for each aligned piece of `size` bytes."""
+        if (known := self._tables.get((name, size))) is not None:
+            return known
         if not self.granule:
             self.granule = size
         elif size < self.granule:
             self.stamps = {key: stamps.repeat(self.granule // size) for key, stamps in self.stamps.items()}
-            self.granule = size
+            self.granule, self._tables = size, {}
         if name not in self.stamps:
             self.stamps[name] = np.zeros(self.size // self.granule, np.int64)
-        return self.stamps[name].reshape(-1, size // self.granule)
+        table = self._tables[name, size] = self.stamps[name].reshape(-1, size // self.granule)
+        return table
 
     def writes_at(self, span: Span) -> np.ndarray:
         """Return the stamps under a read. Its two checks, one straight after the other, share them."""

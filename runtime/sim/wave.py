@@ -85,7 +85,9 @@ class Wave:
         self.blocks: np.ndarray = np.array([launch.block_at(place) for place in range(first, first + count)])
         self.width = -(-launch.block_size // 32) * 32
         self.size = count * self.width
-        self.alive = np.tile(np.arange(self.width) < launch.block_size, count)  # by thread
+        self.slots, self.tids = np.indices((count, self.width)).reshape(2, -1)  # by thread, as are the next two
+        self.actors = ((self.slots + first) << COLUMN_BITS | self.tids) & ACTOR
+        self.alive = self.tids < launch.block_size
         self.alive_lanes = np.packbits(self.alive, bitorder="little").view(np.uint32)  # by warp
         self.alive_counts = np.full(count, launch.block_size)  # by slot
         self.population = count * launch.block_size

@@ -56,12 +56,14 @@ class _Barriers:
         wave, clocks = self.wave, self.wave.clocks
         self.arrived[c.ids] |= ~self.released[c.warp]
         complete = np.packbits(self.arrived, bitorder="little").view(np.uint32) == wave.alive_lanes
-        for warp in c.warps[(complete & ~self.counted)[c.warps]].tolist():
-            position, (slot, first) = int(c.warp.searchsorted(warp)), divmod(32 * warp, wave.width)
-            key, count = (slot, int(number[position])), int(expected[position])
+        fresh = c.warps[(complete & ~self.counted)[c.warps]]
+        for warp, position in zip(fresh.tolist(), c.warp.searchsorted(fresh).tolist(), strict=True):
+            slot, first = divmod(32 * warp, wave.width)
+            key, count = (slot, number.item(position)), expected.item(position)
             if key[1] > 15 or count % 32:
                 raise c.fault(position, f"barrier {key[1]} for {count} threads: expected 0 to 15, and whole warps")
-            turn = self.rounds.setdefault(key, _Round(count, np.zeros(clocks.columns, np.int32)))
+            if (turn := self.rounds.get(key)) is None:
+                turn = self.rounds[key] = _Round(count, np.zeros(clocks.columns, np.int32))
             if (turn.expected or wave.width) != (count or wave.width):
                 raise c.fault(position, f"barrier {key[1]} is given {count} threads here and {turn.expected} elsewhere")
             np.maximum(turn.clock, clocks.rows[warp], out=turn.clock)
@@ -81,14 +83,14 @@ class _Barriers:
 
     def _complete(self, key: tuple[int, int]) -> None:
         wave, turn = self.wave, self.rounds[key]
-        lanes = wave.alive_lanes.reshape(len(wave.blocks), -1)[key[0]]
-        if len(turn.warps) >= (turn.expected // 32 or np.count_nonzero(lanes)):
+        needed = turn.expected // 32 or np.count_nonzero(wave.alive_lanes.reshape(len(wave.blocks), -1)[key[0]])
+        if len(turn.warps) >= needed:
             del self.rounds[key]
-            wave.clocks.rows[turn.waiters] = turn.clock
-            self.released[turn.waiters] = True
-            voters = wave.alive.reshape(-1, 32)[turn.waiters]
-            self.voters[turn.waiters] = np.count_nonzero(voters)
-            self.ayes[turn.waiters] = np.count_nonzero(self.votes.reshape(-1, 32)[turn.waiters] & voters)
+            waiters = np.array(turn.waiters, np.int64)
+            wave.clocks.rows[waiters], self.released[waiters] = turn.clock, True
+            voters = wave.alive.reshape(-1, 32).take(waiters, axis=0)
+            self.voters[waiters] = np.count_nonzero(voters)
+            self.ayes[waiters] = np.count_nonzero(self.votes.reshape(-1, 32).take(waiters, axis=0) & voters)
             wave.version += 1
 
 

@@ -65,9 +65,8 @@ def _shift(op: Decoder) -> Step:
     name, shift = op.take_type(), np.left_shift if op.mnemonic == "shl" else np.right_shift
     dtype = DTYPES[name]
     if isinstance(op.operands[2], Immediate):  # NumPy, like PTX, shifts everything out when the amount is too large
-        amount = np.array(min(op.constant(2) % 2**32, 64), dtype)
-        op.operands = op.operands[:2]
-        return op.compute(lambda a: shift(a, amount), name, name)
+        op.operands = (*op.operands[:2], Immediate(min(op.constant(2) % 2**32, 64)))
+        return op.compute(shift, name, name, name)
     return op.compute(lambda a, b: shift(a, np.minimum(b, 64).astype(dtype)), name, name, "u32")
 
 
@@ -141,6 +140,11 @@ def _extract_field(op: Decoder) -> Step:
 @instruction("bfi")
 def _insert_field(op: Decoder) -> Step:
     name = op.need("b32", "b64")
+    if all(isinstance(operand, Immediate) for operand in op.operands[3:]):  # the usual way to join two words
+        first, count = (np.array(op.constant(position) & 0xFF, DTYPES[name]) for position in (3, 4))
+        inside = (_low_bits(count, DTYPES[name]) << first).reshape(())
+        op.operands, outside = op.operands[:3], np.array(~inside)
+        return op.compute(lambda field, into: into & outside | field << first & inside, name, name, name)
 
     def apply(field: np.ndarray, into: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
         start = (start & 0xFF).astype(into.dtype)

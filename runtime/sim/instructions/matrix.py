@@ -13,10 +13,11 @@ import numpy as np
 
 from opspec.runtime.sim.access import gather, locate, share
 from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
+from opspec.runtime.sim.decoder import Decoder, Unsupported
 from opspec.runtime.sim.exact import fma64
 from opspec.runtime.sim.formats import decode, encode
 from opspec.runtime.sim.instructions.warp import whole_warp_gate
+from opspec.runtime.sim.syntax import Register
 from opspec.runtime.sim.table import Step, instruction
 
 _RECENT_FRAGMENTS = 24
@@ -92,17 +93,18 @@ def _recent_fragments(wave: object) -> dict[tuple[object, ...], tuple[np.ndarray
     return {}
 
 
-def fragment_reader(sources: list[Source], name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
+def fragment_reader(op: Decoder, position: int, name: str, rows: int) -> Callable[[Cohort], np.ndarray]:
     """Return a reader of A, or of B transposed, as [warp, row, k]. Registers go down the rows, then along k."""
-    elements = ELEMENTS[name]
+    elements, sources = ELEMENTS[name], op.sources(position, "b64" if name == "f64" else "b32")
+    keys = [op.key(item) if isinstance(item, Register) else None for item in op.items(position)]
 
     def read(c: Cohort) -> np.ndarray:
-        registers, recent = [source(c) for source in sources], c.wave.state(_recent_fragments)
-        key = name, rows, c.size, *map(id, registers)
+        registers = [source(c) if key is None else c[key] for key, source in zip(keys, sources, strict=True)]
+        key, recent = (name, rows, c.size, *map(id, registers)), c.wave.state(_recent_fragments)
         if key not in recent:
             if len(recent) >= _RECENT_FRAGMENTS:
                 del recent[next(iter(recent))]
-            values = elements(np.concatenate([c.full(register) for register in registers]))
+            values = elements(np.concatenate([c.full(source(c)) for source in sources]))
             tiles = values.reshape(len(sources) * 8 // rows, rows // 8, c.size // 32, 8, -1).transpose(2, 1, 3, 0, 4)
             recent[key] = tiles.astype(np.float64, order="C").reshape(c.size // 32, rows, -1), registers
         return recent[key][0]
@@ -129,7 +131,7 @@ def _multiply_matrices(op: Decoder) -> Step:
     if (a_type == "f16" and rows == 8) or result != c_type:
         raise Unsupported
     op.take("rn")
-    read_a, read_b = fragment_reader(op.sources(1, bits), a_type, rows), fragment_reader(op.sources(2, bits), b_type, 8)
+    read_a, read_b = fragment_reader(op, 1, a_type, rows), fragment_reader(op, 2, b_type, 8)
     targets, addends = op.targets(0, bits), op.sources(3, "f32" if result == "f32" else bits)
 
     def step(c: Cohort) -> None:

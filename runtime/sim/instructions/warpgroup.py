@@ -106,7 +106,7 @@ def _multiply(op: Decoder) -> Step:
     constants = [op.constant(operand) for operand in op.operands[4:]]
     sign, transposes, accumulates = math.prod(constants[:2]), [0, 0, *constants[2:]], _flag(op, 3)
     if isinstance(op.operands[1], Vector):
-        read_a = fragment_reader(op.sources(1, "b32"), a_type, 16)
+        read_a = fragment_reader(op, 1, a_type, 16)
     else:
         read_a = _shared_operand(op, 1, a_type, 64, bool(transposes[-2]))
     read_b = _shared_operand(op, 2, b_type, width, bool(transposes[-1]))
