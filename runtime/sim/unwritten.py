@@ -2,6 +2,7 @@
 
 Correct code makes such reads: the compiler copies a structure with its padding, and hoists a load from a fixed address
 out of the `if` that guards it. So the value is marked and followed, and the read is a fault once the value matters.
+It also assigns to a bit-field by reading the word, masking it and storing it back: the word then counts as written.
 """
 
 from __future__ import annotations
@@ -14,14 +15,14 @@ import numpy as np
 from opspec.runtime.sim.access import Span, locate
 from opspec.runtime.sim.cohort import Cohort, ThreadFault
 from opspec.runtime.sim.decoder import Decoder, Source
-from opspec.runtime.sim.syntax import DTYPES, Address, Instruction, Operand, Vector, members, registers_in
+from opspec.runtime.sim.syntax import DTYPES, Address, Immediate, Instruction, Operand, Vector, members, registers_in
 from opspec.runtime.sim.table import Step, lookup
 
 if TYPE_CHECKING:
     from opspec.runtime.sim.wave import Wave
 
 # A mark is 0, or the number of its read with these flags.
-_FLAGS, _HOISTED, _COMPUTED = 4, 2, 1
+_FLAGS, _MASKED, _HOISTED, _COMPUTED = 8, 4, 2, 1
 
 
 class FirstUnwrittenRead(Exception):
@@ -101,7 +102,7 @@ def _result_marks(op: Decoder, sources: list[int]) -> Callable[[Cohort, Marks], 
 
         def selected(c: Cohort, marks: Marks) -> np.ndarray:
             chosen = np.where(first(c), marks.get(c, a), marks.get(c, b))
-            return np.maximum(chosen, _computed(c, marks, p, site))
+            return np.maximum(chosen, _computed(c, marks, marks.get(c, p), site))
 
         return selected
     if site.opcode in ("and.pred", "or.pred"):
@@ -114,11 +115,19 @@ def _result_marks(op: Decoder, sources: list[int]) -> Callable[[Cohort, Marks], 
         return short_circuit
     if op.mnemonic == "mov":
         return lambda c, marks: marks.get(c, sources)
-    return lambda c, marks: _computed(c, marks, sources, site)
+    if op.mnemonic == "bfi" or (op.mnemonic in ("and", "or") and isinstance(site.operands[2], Immediate)):
+        return lambda c, marks: (found := marks.get(c, sources)) | (found != 0) * _MASKED
+    if op.mnemonic == "or":
+
+        def filled(c: Cohort, marks: Marks) -> np.ndarray:
+            found = marks.get(c, sources)
+            return found | _computed(c, marks, found * (found & _MASKED == 0), site)
+
+        return filled
+    return lambda c, marks: _computed(c, marks, marks.get(c, sources), site)
 
 
-def _computed(c: Cohort, marks: Marks, sources: list[int], site: Instruction) -> np.ndarray:
-    found = marks.get(c, sources)
+def _computed(c: Cohort, marks: Marks, found: np.ndarray, site: Instruction) -> np.ndarray:
     marks.forbid(c, found * (found & _HOISTED == 0), site)
     return found | (found != 0) * _COMPUTED
 
@@ -137,9 +146,10 @@ def _copy(op: Decoder, step: Step) -> Step:
             marks.forbid(c, found * (found & _COMPUTED), site)
             if len(pick := np.flatnonzero(found)):
                 for span in locate(c.subset(pick), space, c.full(address(c))[pick] + position * size, size, "write"):
+                    stored = marks.get(span.threads, keys)
                     if span.region.owner == "grid":
-                        marks.forbid(span.threads, marks.get(span.threads, keys), site)
-                    span.forget()
+                        marks.forbid(span.threads, stored, site)
+                    span.subset(np.flatnonzero(stored & _MASKED == 0)).forget()
 
     return store
 

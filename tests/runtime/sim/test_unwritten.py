@@ -43,6 +43,17 @@ def test_a_load_that_the_compiler_hoists_out_of_its_guard_is_no_fault(arch):
     assert outcome(body, arch).tolist() == [3] * 32
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120"])
+@pytest.mark.parametrize(("first", "expected"), [("x[t]", X % 8), ("0", 0 * X), ("7", 0 * X + 7)])
+def test_a_bit_field_may_be_the_first_thing_written_to_its_word(arch, first, expected):
+    body = f"""
+    __shared__ struct {{ unsigned low : 2, field : 3, high : 9; }} s[32];
+    s[31 - t].field = unsigned({first});
+    __syncthreads();
+    out[31 - t] = s[t].field;"""
+    assert outcome(body, arch).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -52,6 +63,9 @@ def test_a_load_that_the_compiler_hoists_out_of_its_guard_is_no_fault(arch):
         "out[t] = v == 12345 ? x[t] : 7;",
         "out[t] = 1; if (v > 0) atomicAdd(out + t, 1);",
         "out[t] = x[__float_as_int(v) & 1];",
+        "out[t] = __float_as_int(v) & 6;",
+        "*(int*)(out + t) = __float_as_int(v) & 6 | t << 3;",
+        "__syncthreads(); ((int*)s)[t] = __float_as_int(v) | t; __syncthreads(); out[t] = s[31 - t];",
         "out[t] = __shfl_sync(~0u, v, 0);",
         "__syncthreads(); s[t] = v + 1; __syncthreads(); out[t] = s[31 - t];",
     ],
