@@ -144,6 +144,8 @@ class Scheduler:
                 SYSTEM_CALLS[str(callee.target)](c, block.last, results, arguments)
                 self._enter(block, block.successors[0], c)
                 return
+            if isinstance(callee, Symbol) and callee.target not in module.functions:
+                raise c.fault(0, f"the simulator lacks the function `{callee.target}`")
             addresses = block.addresses_called(c)
         except Unsupported as error:
             raise c.fault(0, lacking(block.last, error)) from None

@@ -1,6 +1,7 @@
 """Launching: the order of blocks, bounded memory, progress, and what is refused."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -45,6 +46,14 @@ def test_a_slow_launch_shows_progress_and_a_quick_one_does_not(monkeypatch, caps
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     run(TICKETS, grid=4, schedule=sim.Schedule(resident=1), io=ints(1), out=ints(4))
     assert "simulating k: 1 of 4 blocks" in capsys.readouterr().err
+
+
+def test_progress_gives_a_long_wait_in_hours_and_says_nothing_of_a_finished_launch(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([0, 180, 360]).__next__))
+    shown = progress.Progress("k", 101)
+    shown.update(1)
+    shown.update(101)
+    assert capsys.readouterr().err == "opspec: simulating k: 1 of 101 blocks in 3 min, about 5 h left\n"
 
 
 def test_a_module_is_usable_after_an_interrupt(monkeypatch):

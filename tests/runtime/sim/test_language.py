@@ -176,6 +176,11 @@ def test_a_missing_instruction_or_modifier_is_named(opcode):
         launch(sim.load(ptx), out=ints(32))
 
 
+def test_a_missing_function_is_named():
+    with pytest.raises(KernelFault, match=r"k.cu:1: the simulator lacks the function `malloc`"):
+        run("out[t] = malloc(8) != nullptr;", out=ints(32))
+
+
 def test_coverage_tells_lines_that_ran_from_those_that_did_not():
     prelude = "__device__ void put(int* p, int v) {\n  *p = v;\n}"
     source = kernel_source("put(out + t, 1);\nif (n > 5)\n  atomicAdd(out, n);", prelude, out=ints(32), n=np.int32(0))
