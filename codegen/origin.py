@@ -9,7 +9,7 @@ from opspec.spec.declaration import Declaration
 
 
 def is_library(op: Declaration) -> bool:
-    return op.reference.__module__.startswith("opspec.ops.")
+    return (op.reference.__module__ or "").startswith("opspec.ops.")
 
 
 def target_of(op: Declaration) -> str:

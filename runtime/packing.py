@@ -12,10 +12,10 @@ from opspec.errors import ArgumentError
 from opspec.runtime.call import Call
 from opspec.runtime.program import Program
 from opspec.spec.expr import Size, evaluate, show
+from opspec.spec.kernels import MAX_THREADS
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 MAX_BLOCK = (1024, 1024, 64)
-MAX_THREADS = 1024
 LIST_BYTES = 16 + 8 * LIST_CAPACITY
 MAP_BYTES = 128
 
@@ -34,9 +34,12 @@ class Launch:
 
 def measure(size: Size, values: Mapping[str, int]) -> int:
     try:
-        return evaluate(size, values)
+        value = evaluate(size, values)
     except ZeroDivisionError:
         raise ArgumentError(f"{show(size)} divides by zero for these sizes.") from None
+    if not -(2**63) <= value < 2**63:
+        raise ArgumentError(f"{show(size)} is {value} for these sizes, which does not fit 64 bits.")
+    return value
 
 
 def scratch_counts(plan: Plan, values: Mapping[str, int]) -> dict[str, int]:
@@ -77,7 +80,8 @@ def _check_limits(program: Program, launch: Launch) -> None:
         raise ArgumentError(
             f"a block of {launch.block} threads is outside CUDA's limits: 1 to 1024 in all, 64 along z."
         )
-    if not 0 <= launch.shared <= (limit := dynamic_shared_limit(program, launch.kernel)):
+    limit = dynamic_shared_limit(program, launch.kernel)
+    if not 0 <= launch.shared <= limit:
         raise ArgumentError(
             f"{kernel.template} asks for {launch.shared} bytes of dynamic shared memory, "
             f"but {program.plan.arch} has {limit} beside the kernel's static arrays."

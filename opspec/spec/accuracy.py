@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, TypeAlias
 
+from opspec.errors import SpecError
 from opspec.spec.formats import Format, f32
-from opspec.spec.symbols import DType
+from opspec.spec.symbols import DType, as_dtype
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ class Within:
     atol: float | Mapping[Format, float] = 0.0
     bound: Callable[..., Any] | None = None
 
+    def __post_init__(self) -> None:
+        for name, stated in (("rtol", self.rtol), ("atol", self.atol)):
+            numbers = stated.values() if isinstance(stated, Mapping) else [stated]
+            if not all(isinstance(number, Real) and float(number) >= 0 for number in numbers):
+                raise SpecError(f"Within: {name} must be at least 0, or a dict from dtypes to such, got {stated!r}.")
+            if isinstance(stated, Mapping):
+                object.__setattr__(self, name, {as_dtype(dtype): number for dtype, number in stated.items()})
+
 
 @dataclass(frozen=True, eq=False)
 class Sensitivity:
@@ -35,6 +45,9 @@ class Sensitivity:
     """
 
     precision: Format | DType = f32
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precision", as_dtype(self.precision))
 
 
 Accuracy: TypeAlias = Exact | Within | Sensitivity

@@ -126,6 +126,8 @@ class Scalar:
             raise SpecError(f"Scalar: count must be an integer from 1 to 64, got {count!r}.")
         if not all(isinstance(bound, int | float | None) for bound in (min, max, above)):
             raise SpecError("Scalar: min, max and above must be plain numbers.")
+        if max is not None and ((min is not None and min > max) or (above is not None and above >= max)):
+            raise SpecError(f"Scalar: no number is within min={min}, above={above} and max={max}.")
         if not isinstance(values, Values | None):
             raise SpecError(f"Scalar: values must be a Values, got {values!r}.")
 

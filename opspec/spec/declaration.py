@@ -10,7 +10,7 @@ from typing import Any
 from opspec.spec.accuracy import Accuracy
 from opspec.spec.arguments import Argument, Flag, Scalar, Tensor, TensorList
 from opspec.spec.domains import Indices, Offsets
-from opspec.spec.expr import Size, symbols
+from opspec.spec.expr import Size, as_size, symbols
 from opspec.spec.kernels import Variant
 from opspec.spec.symbols import Dim, DType, Param
 
@@ -90,7 +90,7 @@ class Declaration:
             elif isinstance(kind, Tensor):
                 yield from kind.sizes
                 if isinstance(kind.values, Indices | Offsets):
-                    yield kind.values.below if isinstance(kind.values, Indices) else kind.values.end
+                    yield as_size(kind.values.below if isinstance(kind.values, Indices) else kind.values.end)
         yield from (condition for condition, _ in self.requires)
 
     def expressions(self) -> Iterator[Size]:

@@ -37,6 +37,11 @@ def declare(
     try:
         ordered = _in_signature_order(reference, inputs)
         _check_kinds(ordered, outputs, scratch or {})
+        for name, value in (("params", params), ("requires", requires)):
+            if not isinstance(value, list | tuple):
+                raise SpecError(f"{name} must be a list, got {value!r}.")
+        if not isinstance(example, Mapping | None) or not all(type(n) is int for n in (example or {}).values()):
+            raise SpecError(f"example must be a dict from the names of Dims to integers, got {example!r}.")
         source = Path(inspect.unwrap(reference).__code__.co_filename)
         declaration = Declaration(
             name=reference.__name__,
@@ -47,7 +52,7 @@ def declare(
             inputs=ordered,
             outputs=dict(outputs),
             variants=_variants(kernels, variants, scratch or {}, params),
-            requires=tuple((as_size(r[0]), r[1]) if isinstance(r, tuple) else (as_size(r), "") for r in requires),
+            requires=tuple(map(_requirement, requires)),
             compare=_accuracies(ordered, outputs, compare),
             flops=None if flops is None else as_size(flops),
             bytes_moved=None if bytes_moved is None else as_size(bytes_moved),
@@ -57,6 +62,14 @@ def declare(
     except SpecError as error:
         raise SpecError(f"{reference.__name__}: {error}") from None
     return declaration
+
+
+def _requirement(stated: Size | tuple[Size, str]) -> tuple[Size, str]:
+    if not isinstance(stated, tuple):
+        return as_size(stated), ""
+    if len(stated) != 2 or not isinstance(stated[1], str):
+        raise SpecError(f'requires holds {stated!r}, expected a condition or (condition, "a sentence").')
+    return as_size(stated[0]), stated[1]
 
 
 def _in_signature_order(reference: Callable[..., Any], inputs: Mapping[str, Argument]) -> dict[str, Argument]:

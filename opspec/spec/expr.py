@@ -14,9 +14,20 @@ from opspec.errors import SpecError
 
 def _binary(op: str, swap: bool = False) -> Callable[[Expr, Size], Expr]:
     def method(self: Expr, other: Size) -> Expr:
-        return Node(op, (as_size(other), self) if swap else (self, as_size(other)))
+        operands = (as_size(other), self) if swap else (self, as_size(other))
+        return Node(op, tuple(map(_condition, operands)) if op in ("and", "or") else operands)
 
     return method
+
+
+def _condition(size: Size) -> Size:
+    """`N & 31` looks like a mask, but would be read as `N and 31`."""
+    if type(size) is int or (isinstance(size, Node) and size.op in ("+", "-", "*", "//", "%", "ceil_div")):
+        raise SpecError(
+            f"&, | and ~ join conditions, but `{size}` is a number. Put each comparison in brackets, "
+            "and write % and // in place of masks."
+        )
+    return size
 
 
 class Expr:
@@ -39,7 +50,7 @@ class Expr:
         return Node("!=", (self, as_size(other))) if isinstance(other, Expr | Integral) else NotImplemented
 
     def __invert__(self) -> Expr:
-        return Node("not", (self,))
+        return Node("not", (_condition(self),))
 
     def __neg__(self) -> Expr:
         return 0 - self
@@ -102,6 +113,8 @@ def as_size(value: object) -> Size:
     if isinstance(value, Expr | bool):
         return value
     if isinstance(value, Integral):
+        if not -(2**63) <= int(value) < 2**63:
+            raise SpecError(f"{value} does not fit the 64 bits that a size has.")
         return int(value)
     raise SpecError(f"Expected an integer or an expression of Dims and Params, got {value!r}.")
 

@@ -1,5 +1,6 @@
 """What an op launches: kernels, and the variants that group them."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,12 +10,16 @@ from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, as_size
 from opspec.spec.symbols import Param
 
+MAX_THREADS = 1024
+
 
 def _sizes(sizes: Size | Sequence[Size]) -> tuple[Size, ...]:
     return tuple(map(as_size, sizes if isinstance(sizes, tuple | list) else (sizes,)))
 
 
 def _definitions(define: Mapping[str, Size | str]) -> dict[str, Size | str]:
+    if not isinstance(define, Mapping):
+        raise SpecError(f"define must be a dict from names to sizes or strings, got {define!r}.")
     return {name: value if isinstance(value, str) else as_size(value) for name, value in define.items()}
 
 
@@ -80,6 +85,11 @@ class Kernel:
             if not 1 <= len(sizes) <= 3:
                 raise SpecError(f"Kernel {self.template}: {name} takes one to three sizes, got {len(sizes)}.")
             object.__setattr__(self, name, sizes + (1,) * (3 - len(sizes)))
+        fixed = [size for size in self.block if isinstance(size, int)]
+        if min(fixed, default=1) < 1 or math.prod(fixed) > MAX_THREADS:
+            raise SpecError(f"Kernel {self.template}: a block has 1 to {MAX_THREADS} threads, got {self.block}.")
+        if not isinstance(maps, Mapping | None) or not all(isinstance(m, TensorMap) for m in (maps or {}).values()):
+            raise SpecError(f"Kernel {self.template}: maps must be a dict from names to TensorMaps, got {maps!r}.")
         object.__setattr__(self, "shared", as_size(shared))
         object.__setattr__(self, "min_blocks", None if min_blocks is None else as_size(min_blocks))
         object.__setattr__(self, "define", _definitions(define or {}))
@@ -119,7 +129,6 @@ class Variant:
         object.__setattr__(self, "kernels", tuple(kernels))
         object.__setattr__(self, "when", as_size(self.when))
         object.__setattr__(self, "prefer", as_size(self.prefer))
-        object.__setattr__(self, "scratch", dict(self.scratch))
         object.__setattr__(self, "define", _definitions(self.define))
         object.__setattr__(self, "params", tuple(self.params))
 

@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from opspec.spec.formats import Format
 
 def aligned_empty(shape: tuple[int, ...], format: Format) -> np.ndarray:
     """Allocate at a multiple of 256 bytes, as a GPU does, so that the same variants are chosen."""
-    size = int(np.prod(shape, dtype=np.int64)) * format.size
+    size = math.prod(shape) * format.size
     block = np.empty(size + 256, np.uint8)
     start = -block.ctypes.data % 256
     return block[start : start + size].view(format.numpy).reshape(shape)

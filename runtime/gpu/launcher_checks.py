@@ -20,6 +20,7 @@ from opspec.runtime.matching import expand
 from opspec.spec.arguments import MAX_LIST_LENGTH, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.expr import PYTHON, Size, spell, substitute, symbols
 from opspec.spec.formats import Format, find_format
+from opspec.spec.kernels import MAX_THREADS
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
 
 MISS = object()
@@ -377,7 +378,7 @@ class _Checks:
                 )
             )
             if symbols(*kernel.block):
-                script.miss_if(f"{' * '.join(sizes[3:6])} > {packing.MAX_THREADS}")
+                script.miss_if(f"{' * '.join(sizes[3:6])} > {MAX_THREADS}")
             launched.append(" and ".join(f"{size} > 0" for size in sizes[:3]))
         if not alone:
             script.miss_if(f"not ({' or '.join(launched)})")
