@@ -8,10 +8,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opspec.codegen.choices import Choices, describe
-from opspec.spec.expr import Size
+from opspec.spec.arguments import MAX_LIST_LENGTH
+from opspec.spec.declaration import Declaration
+from opspec.spec.expr import Size, symbols
 from opspec.spec.formats import Format
 
 LIST_CAPACITY = 256  # pointers in one launch; 2 KiB fits the parameter space of every driver
+
+
+def longest_list(op: Declaration) -> int:
+    """A longer list than one launch holds is shared out by the grid, so every kernel's has to depend on its count."""
+    count = str(op.tensors[op.list_input].sizes[0]) if op.list_input else ""
+    grids = (kernel.grid for variant in op.variants for kernel in variant.kernels)
+    return MAX_LIST_LENGTH if all(count in map(str, symbols(*grid)) for grid in grids) else LIST_CAPACITY
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from opspec.codegen.choices import format_of
+from opspec.codegen.plan import longest_list
 from opspec.errors import ArgumentError
 from opspec.runtime import scalars
 from opspec.runtime.arrays.detect import library_of, stream_handle
@@ -124,8 +125,10 @@ def named_outputs(op: Declaration, out: Any) -> dict[str, Any]:
 def members(op: Declaration, name: str, value: Any) -> dict[str, Any]:
     if name != op.list_input or not isinstance(value, list | tuple):
         return {name: value}
-    if not 1 <= len(value) <= MAX_LIST_LENGTH:
-        raise ArgumentError(f"{name} holds {len(value)} arrays, expected 1 to {MAX_LIST_LENGTH}.")
+    limit = longest_list(op)
+    if not 1 <= len(value) <= limit:
+        advice = " Pass their stack." if limit < len(value) <= MAX_LIST_LENGTH else ""
+        raise ArgumentError(f"{name} holds {len(value)} arrays, expected 1 to {limit}.{advice}")
     return {f"{name}[{index}]": item for index, item in enumerate(value)}
 
 

@@ -14,6 +14,7 @@ from opspec.codegen.c.tables import Shared, Tables, format_row
 from opspec.codegen.compiler import Build
 from opspec.codegen.plan import LIST_CAPACITY, KernelPlan
 from opspec.errors import ArgumentError
+from opspec.spec.arguments import MAX_RANK
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import FORMATS
 from opspec.templates import ROOT
@@ -91,6 +92,7 @@ def _limits(contents: Sequence[Specialisation], slots: int) -> dict[str, int]:
     parameters = [kernel.parameters for _, plan in plans for kernel in plan.kernels]
     sizes = [[16 + 8 * LIST_CAPACITY if p.kind == "list" else 8 * p.count for p in listed] for listed in parameters]
     return {
+        "MAX_RANK": MAX_RANK,
         "MAX_SLOTS": slots,
         "MAX_ARRAYS": 1 + max(len(op.tensors) + len(op.outputs) + len(plan.scratch) for op, plan in plans),
         "MAX_PARAMETERS": 1 + max(map(len, parameters)),

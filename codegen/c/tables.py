@@ -11,8 +11,8 @@ from opspec.codegen.c import signature
 from opspec.codegen.c.signature import CODES
 from opspec.codegen.choices import format_of
 from opspec.codegen.compiler import Build
-from opspec.codegen.plan import KernelPlan, MapLayout, Parameter, Plan
-from opspec.spec.arguments import MAX_LIST_LENGTH, Scalar, Tensor, TensorList
+from opspec.codegen.plan import KernelPlan, MapLayout, Parameter, Plan, longest_list
+from opspec.spec.arguments import Scalar, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, Symbol, substitute, where
 from opspec.spec.formats import Format
@@ -142,7 +142,7 @@ class Tables:
 
     def _limits(self) -> Iterator[Size]:
         for name, dim in self.op.dims.items():
-            limit = MAX_LIST_LENGTH if self._slot(name) == self.list_slot else 2**62
+            limit = longest_list(self.op) if self._slot(name) == self.list_slot else 2**62
             parts = [dim >= dim.min, dim <= min(limit, limit if dim.limit is None else dim.limit)]
             yield where(self._is_set(name), _joined("and", [*parts, dim % dim.multiple_of == 0]), True)
 

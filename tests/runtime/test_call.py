@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from examples.axpy.axpy import axpy
-from opspec import ArgumentError, Dim, Kernel, Tensor, bf16, f32, op
+from opspec import ArgumentError, Dim, Kernel, Tensor, TensorList, bf16, f32, op
 from opspec.ops import fused_stack_quant
 from tests.samples.ops import histogram, reverse, update
 
@@ -152,3 +152,23 @@ def test_cpu_tensors_give_cpu_tensors_and_dlpack_carries_bf16_and_fp8():
     x = torch.tensor([[[7.0, -1.0]]], dtype=torch.bfloat16)
     for q in (fused_stack_quant(x)[0], torch.from_dlpack(fused_stack_quant(OnlyDLPack(x))[0])):
         assert q.dtype == torch.float8_e4m3fn and q.float().tolist() == [[448, -64]]
+
+
+def test_a_list_that_the_grid_cannot_share_out_must_fit_one_launch(tmp_path):
+    count = Dim("COUNT")
+    (tmp_path / "k.cu.j2").write_text(
+        "{% call kernel() %} float sum = 0; for (int i = 0; i < COUNT; ++i) sum += *xs[i]; *y = sum; {% endcall %}"
+    )
+
+    @op(
+        inputs={"xs": TensorList(f32, count, 1)},
+        outputs={"y": Tensor(f32, 1)},
+        kernels=[Kernel(tmp_path / "k.cu.j2", grid=1, block=1)],
+    )
+    def total(xs):
+        return xs.sum(axis=0)
+
+    stack = np.ones((257, 1), "f4")
+    assert total(stack) == 257 and total(list(stack[:256])) == 256
+    with pytest.raises(ArgumentError, match=r"257 arrays, expected 1 to 256\. Pass their stack"):
+        total(list(stack))

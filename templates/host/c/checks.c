@@ -52,6 +52,19 @@ static uintptr_t item_address(const call *c, const array *a, int64_t index) {
 
 static int64_t item_count(const call *c, const array *a) { return a->is_list ? c->slots[c->op->list_slot] : 1; }
 
+/* Whether each axis steps over all that the axes with smaller strides cover, so that no two elements share memory. */
+static int is_distinct(call *c, const array *a, const int64_t *strides) {
+  for (int axis = 0; axis < a->rank; ++axis) {
+    int64_t covered = 1;
+    for (int other = 0; other < a->rank; ++other) {
+      if (other == axis || strides[other] > strides[axis]) continue;
+      covered = apply(c, ADD, covered, times(c, value(c, a->shape[other]) - 1, strides[other]));
+    }
+    if (value(c, a->shape[axis]) > 1 && strides[axis] < covered) return 0;
+  }
+  return 1;
+}
+
 /* Fill in an array's slots: its strides, and the low bits that its address and strides have between them. */
 static int read_array(call *c, int index, int needs_memory) {
   const array *a = &c->op->arrays[index];
@@ -60,7 +73,8 @@ static int read_array(call *c, int index, int needs_memory) {
   if (!value(c, a->present)) return OPSPEC_OK;
   if (!is_dtype(dtype)) return OPSPEC_NOT_BUILT;
   const int64_t size = FORMATS[dtype].size;
-  int64_t count = 1, dense = 1;
+  int64_t count = 1, dense = 1, strides[MAX_RANK] = {0};
+  int is_dense = 1;
   uint64_t bits = 0;
   for (int axis = a->is_list; axis < a->rank; ++axis) {
     if (value(c, a->shape[axis]) < 0) return OPSPEC_BAD_SIZE;
@@ -69,13 +83,16 @@ static int read_array(call *c, int index, int needs_memory) {
   for (int axis = a->rank - 1; axis >= 0 && count; --axis) {
     const int64_t length = value(c, a->shape[axis]), is_inner = axis == a->rank - 1;
     const int64_t stride = length < 2 ? 0 : given && !is_inner ? given[axis] : dense;
+    strides[axis] = stride;
+    is_dense &= length < 2 || stride == dense;
     if (axis < a->stride_count) {
-      if (stride < 0 || (!stride && length > 1 && a->is_written)) return OPSPEC_BAD_POINTER;
+      if (stride < 0) return OPSPEC_BAD_POINTER;
       c->slots[a->first_stride_slot + axis] = stride;
       bits |= is_inner ? 0 : (uint64_t)times(c, stride, size);
     }
     dense = times(c, dense, length);
   }
+  if (!is_dense && a->is_written && !is_distinct(c, a, strides)) return OPSPEC_BAD_POINTER;
   for (int64_t item = 0; item < item_count(c, a); ++item) {
     const uintptr_t address = item_address(c, a, item);
     if (address % (uint64_t)size || (!address && count && needs_memory)) return OPSPEC_BAD_POINTER;
@@ -83,7 +100,7 @@ static int read_array(call *c, int index, int needs_memory) {
   }
   c->slots[a->address_slot] = (int64_t)(bits % 256);
   c->addresses[index] = (uintptr_t)c->pointers[a->pointer];
-  c->dense_bytes[index] = given ? 0 : (uint64_t)times(c, count, size);
+  c->dense_bytes[index] = is_dense ? (uint64_t)times(c, count, size) : 0;
   return OPSPEC_OK;
 }
 

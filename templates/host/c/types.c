@@ -68,7 +68,7 @@ typedef struct {
   const void *const *pointers;
   int64_t slots[MAX_SLOTS];
   uintptr_t addresses[MAX_ARRAYS];  /* of the arrays, and then of the parts of the scratch */
-  uint64_t dense_bytes[MAX_ARRAYS]; /* of one array, or one item of a list; 0 if it is absent or has strides */
+  uint64_t dense_bytes[MAX_ARRAYS]; /* of one array, or one item of a list; 0 if it is absent or not dense */
   int is_undefined;                 /* an expression overflowed, or divided by zero */
   expr remembered[REMEMBERED];      /* expressions share most of their parts */
   int64_t results[REMEMBERED];

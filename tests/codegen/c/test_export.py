@@ -200,6 +200,15 @@ def test_a_wrong_call_gets_its_status_and_queues_nothing(exported):
     assert {refusal(exported, call, NUMBER=code) for code in (-1, 0, 7, 99)} == {"NOT_BUILT"}
 
 
+def test_strides_that_make_written_elements_meet_are_refused(exported):
+    state, x, before = np.zeros((3, 2, 4), "f4")
+    arguments = {"state": state, "x": x, "bias": None, "limits": (0, 1), "negate": False}
+    call = check_call(update._declaration, arguments, before)
+    for stride in (0, 3, -4):
+        assert refusal(exported, call, state_strides=(c_int64 * 1)(stride)) == "BAD_POINTER"
+    assert refusal(exported, call, state_strides=(c_int64 * 1)(4), x=c_void_p(state.ctypes.data)) == "OVERLAP"
+
+
 def test_statuses_and_the_version_have_texts(exported):
     text, version = exported[0].opspec_status_text, exported[0].opspec_version
     text.restype = version.restype = c_char_p
