@@ -22,7 +22,10 @@ def canonical(arch: str) -> str:
     """Check the name. Hopper is always built as `sm_90a`, so that `ARCH == 90` implies wgmma."""
     if capability(arch) < OLDEST:
         raise CompileError(f"opspec needs sm_{OLDEST} or later, not {arch}.")
-    return "sm_90a" if arch == "sm_90" else arch
+    name = "sm_90a" if capability(arch) == 90 else f"sm_{capability(arch)}"
+    if arch not in (name, "sm_90"):  # no card would ask for it, so its bundle would serve none
+        raise CompileError(f"opspec builds for this card as {name}, not as {arch}.")
+    return name
 
 
 def shared_limit(arch: str) -> int:

@@ -61,7 +61,8 @@ class Fields:
 
     def check_version(self, newest: int, default: Any = ...) -> None:
         if not 1 <= (version := self.get("version", int, default)) <= newest:
-            raise self.fault(f"this is version {version} of the format; this opspec reads {newest}. Upgrade opspec.")
+            advice = " Upgrade opspec." * (version > newest)
+            raise self.fault(f"this is version {version} of the format; this opspec reads {newest}.{advice}")
 
 
 def spelling(value: Any) -> str:
@@ -107,14 +108,17 @@ def dump(document: Mapping[str, Any]) -> bytes:
     return ("{\n" + ",\n".join(field(name, value) for name, value in document.items()) + "\n}\n").encode()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one."""
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.part")
+def write_whole(files: Mapping[Path, bytes]) -> None:
+    """A reader sees each old file or the new one. None is replaced until all are on the disk, and then in order."""
+    unfinished = {path: path.with_name(f".{uuid.uuid4().hex}.part") for path in files}
     try:
-        unfinished.write_bytes(data)
-        unfinished.replace(path)
+        for path, data in files.items():
+            unfinished[path].write_bytes(data)
+        for path in files:
+            unfinished[path].replace(path)
     finally:
-        unfinished.unlink(missing_ok=True)
+        for part in unfinished.values():
+            part.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

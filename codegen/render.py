@@ -123,10 +123,14 @@ def _opening(kernel: KernelPlan) -> str:
 def _quoted_headers(text: str, sources: Sources) -> dict[str, str]:
     """Collect plain C++ headers, so that NVRTC opens no file that the cache key does not know about."""
     headers: dict[str, str] = {}
+    places: dict[str, str] = {}
     pending = [(name, "") for name in _QUOTED_INCLUDE.findall(text)]
     while pending:
         name, folder = pending.pop()
         found = next((path for path in (folder + name, name) if sources.text(path) is not None), None)
+        if found is not None and sources.path(places.setdefault(name, found)) != sources.path(found):
+            first, second = sources.path(places[name]), sources.path(found)
+            raise CompileError(f'#include "{name}" stands for both {first} and {second}. Rename one of them.')
         if found is not None and name not in headers:
             headers[name] = f'#line 1 "/{found}"\n{sources.text(found)}'
             pending += [(inner, found[: found.rfind("/") + 1]) for inner in _QUOTED_INCLUDE.findall(headers[name])]

@@ -100,7 +100,7 @@ def save(path: Path, winner: Winner) -> None:
     path = path.resolve()
     with documents.writing_in(path.parent):
         entries = [entry.to_json() for entry in (winner, *(old for old in load(path) if old.scope != winner.scope))]
-        documents.write_whole(path, documents.dump({"format": FORMAT, "version": VERSION, "entries": entries}))
+        documents.write_whole({path: documents.dump({"format": FORMAT, "version": VERSION, "entries": entries})})
 
 
 def winners_for(op: Declaration, path: Path) -> list[Winner]:

@@ -13,7 +13,7 @@ def _one_of(variable: str, *options: str) -> str:
     """The first option is the default."""
     value = os.environ.get(variable, "").strip().lower() or options[0]
     if value not in options:
-        raise Error(f"{variable} is {os.environ[variable]!r}, expected one of: {', '.join(options)}.")
+        raise Error(f"{variable} is {os.environ[variable]!r}, expected one of: {', '.join(filter(None, options))}.")
     return value
 
 
@@ -34,7 +34,7 @@ def may_compile() -> bool:
 
 def cache_folder() -> Path:
     folder = os.environ.get("OPSPEC_CACHE_DIR") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/opspec"
-    return Path(os.path.expanduser(folder))  # noqa: PTH111 - unlike Path's, this does not raise where there is no home
+    return _resolved(folder)
 
 
 def _path(variable: str) -> Path | None:
@@ -45,7 +45,7 @@ def _path(variable: str) -> Path | None:
 @functools.cache
 def _resolved(value: str) -> Path:
     """Once, so that a program which changes its working folder keeps its files."""
-    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path's raises where there is no home
 
 
 def bundle_folder() -> Path | None:

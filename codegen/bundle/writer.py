@@ -49,13 +49,10 @@ def write(
     with documents.writing_in(folder):
         old_exports = check_destination(folder, list(exports))
         if not (folder / manifest.NAME).exists():  # whatever happens next, a later build knows the folder as ours
-            documents.write_whole(folder / manifest.NAME, _manifest([], {}))
+            documents.write_whole({folder / manifest.NAME: _manifest([], {})})
         (folder / "kernels").mkdir(exist_ok=True)
-        for name, data in kernels.items():
-            documents.write_whole(folder / name, data)
-        documents.write_whole(folder / manifest.NAME, text)
-        for name, data in exports.items():
-            documents.write_whole(folder / name, data)
+        files = {**kernels, manifest.NAME: text, **exports}
+        documents.write_whole({folder / name: data for name, data in files.items()})
         old = [f"kernels/{file.name}" for file in (folder / "kernels").iterdir() if _KERNEL_FILE.fullmatch(file.name)]
         for name in {*old, *old_exports} - {*kernels, *exports}:
             (folder / name).unlink(missing_ok=True)
@@ -87,9 +84,8 @@ def _entry(
             files[f"{stem}.cu"] = compiler.source_text(kernel, op.folder).encode()
         found = {"cubin": f"{stem}.cubin", "ptx": f"{stem}.ptx", "static_shared": build.binary.static_shared_bytes}
         templates = {} if library else manifest.own_digests(Sources.of(kernel.template, op.folder), build.files)
-        built = {
-            name: digest and build.files[name] for name, digest in templates.items()
-        }  # one may be edited meanwhile
+        # The digests are those of the compile, since a file may have been edited meanwhile.
+        built = {name: digest and build.files[name] for name, digest in templates.items()}
         return manifest.kernel_to_json(kernel) | found | {"templates": built}
 
     plans = [

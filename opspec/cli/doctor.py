@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from opspec.cli.console import AsJson, print_json
-from opspec.codegen import nvrtc
+from opspec.codegen import nvrtc, tuning
 from opspec.errors import Error
 from opspec.ops import block_dequant
 from opspec.runtime import host_calls, program, registry, settings
@@ -73,7 +73,13 @@ def _cache() -> Iterator[Finding]:
 
 def _bundle() -> Iterator[Finding]:
     if bundle := program.current_bundle():
+        bundle.verify()
         yield Finding("bundle", "ok", str(bundle.folder))
+
+
+def _tuning() -> Iterator[Finding]:
+    if winners := tuning.load(settings.tuning_file()):
+        yield Finding("tuning", "ok", f"{settings.tuning_file()}, {len(winners)} entries")
 
 
 def _frameworks() -> Iterator[Finding]:
@@ -113,8 +119,9 @@ def _examine(subject: str, examine: Callable[[], Iterator[Finding]]) -> Iterator
 
 def run(as_json: AsJson = False) -> None:
     """Examine the driver, the card, NVRTC, the cache and the frameworks, and run one kernel."""
-    steps = {"driver": _driver, "NVRTC": _compiler, "cache": _cache, "bundle": _bundle, "frameworks": _frameworks}
-    findings = [finding for step in (*steps.items(), ("kernel", _kernel)) for finding in _examine(*step)]
+    steps = {"driver": _driver, "NVRTC": _compiler, "cache": _cache, "bundle": _bundle, "tuning": _tuning}
+    steps |= {"frameworks": _frameworks, "kernel": _kernel}
+    findings = [finding for step in steps.items() for finding in _examine(*step)]
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:

@@ -4,6 +4,7 @@ import functools
 
 from opspec.codegen import nvrtc
 from opspec.errors import DeviceError
+from opspec.runtime import settings
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
 from opspec.runtime.program import Program
@@ -36,7 +37,13 @@ def load(device: Device, image: bytes | str, symbol: str, dynamic_shared: bool =
 def _explain_refusal(status: int, device: Device, symbol: str) -> None:
     name = driver.bindings().CUresult(status).name.removeprefix("CUDA_ERROR_")
     if name in ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION", "INVALID_SOURCE"):
-        compiler, supported = nvrtc.version(), driver.version()
+        supported = driver.version()
+        if not settings.may_compile() or settings.bundle_folder():
+            raise DeviceError(
+                f"The driver for {device.name} refused {symbol} ({name}). It supports CUDA {supported[0]}."
+                f"{supported[1]}: update it, or build the kernels with NVRTC {supported[0]}."
+            )
+        compiler = nvrtc.version()
         if compiler > supported:
             package = "nvidia-cuda-nvrtc-cu12" if supported[0] == 12 else "nvidia-cuda-nvrtc"
             raise DeviceError(

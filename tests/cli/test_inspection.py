@@ -52,6 +52,7 @@ def test_show_gives_the_declaration_the_listings_and_the_resources(opspec):
         (["show", AXPY, "--set", "T=f64"], "It can be: f32, f16, bf16"),
         (["show", AXPY, "--set", "Q=1"], "nothing named Q"),
         (["show", AXPY, "--arch", "hopper"], "is not an architecture"),
+        (["show", AXPY, "--arch", "sm_120a"], "as sm_120, not as sm_120a"),
     ],
 )
 def test_a_wrong_call_exits_with_2(opspec, arguments, words):
@@ -74,5 +75,8 @@ def test_doctor_runs_a_kernel(opspec):
 def test_doctor_gives_a_fix_for_each_problem(opspec, tmp_path, monkeypatch):
     (tmp_path / "cache").write_text("a file, where a folder is needed")
     monkeypatch.setenv("OPSPEC_BACKEND", "tpu")
+    (tmp_path / "tuning.json").write_text("\n{")
+    monkeypatch.setenv("OPSPEC_TUNING", str(tmp_path / "tuning.json"))
     text = opspec("doctor", status=1)
+    assert "tuning.json:2: not JSON" in text
     assert "Set OPSPEC_CACHE_DIR" in text and "expected one of: auto, gpu, sim" in text

@@ -3,6 +3,7 @@ import pytest
 
 from opspec import CompileError
 from opspec.codegen import nvrtc
+from tests.commands import python
 from tests.samples.user_op import X, declared_in, template
 
 MACROS = "{% macro good(v) %}\n({{ v }})\n{% endmacro %}\n{% macro bad() -%}\n\n  int n = missing;\n{%- endmacro %}\n"
@@ -98,3 +99,19 @@ def test_nvidias_headers_work_or_their_package_is_named(tmp_path):
 def test_an_architecture_that_nvrtc_lacks_lists_those_it_has():
     with pytest.raises(CompileError, match=r"cannot compile for sm_99\. It has: .*sm_80"):
         nvrtc.compile_cuda("", "sm_99")
+
+
+def test_one_include_name_for_two_files_is_refused(tmp_path):
+    files = {f"{folder}/top.h": '#include "part.h"\n' for folder in "ab"} | {"a/part.h": "\n", "b/part.h": "\n"}
+    op = declared_in(tmp_path, files | {"k.cu.j2": template(before='#include "a/top.h"\n#include "b/top.h"')})
+    with pytest.raises(CompileError, match=r'"part\.h" stands for both'):
+        op(X)
+
+
+def test_a_toolkit_of_another_version_in_cuda_path_is_not_used(tmp_path):
+    (tmp_path / "lib64").mkdir()
+    for major in (11, 12, 13):
+        (tmp_path / "lib64" / f"libnvrtc.so.{major}").write_text("another toolkit's")
+    code = "from opspec.codegen import nvrtc; print(nvrtc.identity(), bool(nvrtc.compile_cuda('', 'sm_80').cubin))"
+    printed, _ = python(code, CUDA_PATH=tmp_path, CUDA_HOME=tmp_path).communicate()
+    assert printed.split() == [nvrtc.identity(), "True"]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from opspec import CompileError, Flag, Kernel, Variant
-from opspec.codegen import documents
 from opspec.codegen.bundle import manifest
 from opspec.operation import Operation
 from opspec.ops import block_dequant
@@ -176,19 +175,19 @@ def test_source_shows_todays_template_while_a_bundle_serves(user, serve):
     assert "constexpr int BLOCK_DIM = 256;" in user[1].source(X, X)
 
 
-@pytest.mark.parametrize("writes", [0, 1, 2])
+@pytest.mark.parametrize("writes", [0, 2, 5])
 def test_an_interrupted_build_leaves_the_earlier_bundle_whole(user, serve, monkeypatch, writes):
     file, axpy, bundle = user
-    before, write_whole, allowed = contents(bundle), documents.write_whole, iter(range(writes))
+    before, write_bytes, allowed = contents(bundle), Path.write_bytes, iter(range(writes))
 
     def interrupted(path, data):
-        if next(allowed, None) is None:
+        if bundle in path.parents and next(allowed, None) is None:
             raise KeyboardInterrupt
-        write_whole(path, data)
+        write_bytes(path, data)
 
-    monkeypatch.setattr(documents, "write_whole", interrupted)
-    assert command("build", file, *ARCH, "--set", "T=f16", "--out", bundle)[0] != 0
-    assert before.items() <= contents(bundle).items()
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    assert command("build", file, *ARCH, "--set", "T=f16", "--emit", "c", "--out", bundle)[0] != 0
+    assert contents(bundle) == before
     serve(bundle)
     assert (axpy(X, X) == 2 * X).all()
 

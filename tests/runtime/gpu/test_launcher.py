@@ -159,3 +159,6 @@ def test_a_driver_too_old_for_nvrtc_names_both_and_the_fix(monkeypatch):
         DeviceError, match=r"supports CUDA 12\.0, and NVRTC is 1\d\.\d+\. Update the driver, or run: pip"
     ):
         Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
+    monkeypatch.setenv("OPSPEC_JIT", "0")
+    with pytest.raises(DeviceError, match=r"supports CUDA 12\.0: update it, or build the kernels with NVRTC 12"):
+        Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
