@@ -15,6 +15,8 @@ from opspec.runtime import registry
 from opspec.spec.declaration import Declaration
 from opspec.testing.targets import find, library
 
+SLOW_SECONDS = 2  # what a first call should wait at most; only reported, since it depends on the machine
+
 
 def possible(op: Declaration, variant: str, arch: str, narrowed: dict) -> Iterator[Plan]:
     sizes = {
@@ -39,12 +41,13 @@ def compile_op(name: str) -> tuple[list[tuple[float, str]], list[str]]:
     failures += [f"{name}: variant {v.name} fits no tested architecture" for v in op.variants if v.name not in reached]
     for plan in chosen.values():
         for kernel in plan.kernels:
-            started = time.process_time()
+            started, before = time.process_time(), registry.current().compiles
             try:
                 registry.current().binary(plan, kernel, op.folder)
             except CompileError as error:
                 failures.append(str(error))
-            times.append((time.process_time() - started, f"{kernel.template} of {plan}"))
+            if registry.current().compiles > before:
+                times.append((time.process_time() - started, f"{kernel.template} of {plan}"))
     return times, failures
 
 
@@ -52,9 +55,9 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(2) as pool:
         results = list(pool.map(compile_op, sys.argv[1:] or [op.__name__ for op in library()]))
     all_times = sorted((entry for times, _ in results for entry in times), reverse=True)
-    print(
-        f"Compiled {len(all_times)} kernels. The slowest:",
-        *(f"{t:.2f} s  {what}" for t, what in all_times[:5]),
-        sep="\n  ",
-    )
+    slow = sum(seconds > SLOW_SECONDS for seconds, _ in all_times)
+    total = sum(seconds for seconds, _ in all_times)
+    print(f"Compiled {len(all_times)} kernels in {total:.0f} processor seconds; {slow} took over {SLOW_SECONDS} s.")
+    for seconds, what in all_times[: max(slow, 5)]:
+        print(f"  {seconds:.2f} s  {what}")
     sys.exit("\n".join(failure for _, failures in results for failure in failures) or None)
