@@ -13,7 +13,10 @@ from opspec.codegen.plan import Plan
 from opspec.codegen.sources import Sources
 from opspec.codegen.specialisation import specialise
 from opspec.errors import CompileError
+from opspec.spec.arguments import Scalar, Seed, Tensor
 from opspec.spec.declaration import Declaration
+
+_PASSED = Tensor | Scalar | Seed
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +73,8 @@ class Bundle:
         stored = [
             Stored(manifest.plan_from_json(data, op.name, entry["arch"], choices), data) for data in entry["plans"]
         ]
-        for one in () if is_library(op) else stored:
-            if change := _change(op, one):
+        for one in stored:
+            if change := _changed_argument(op, one.plan) if is_library(op) else _change(op, one):
                 raise CompileError(
                     f"The bundle {self.folder} is stale: it was built from an older {change}. Build it again, "
                     f"as with:\n  {build_command(op, one.plan)}"
@@ -113,6 +116,18 @@ def _fits(op: Declaration, stored: Choices, choices: Choices) -> bool:
         choices[name] if name in op.switches else name in op.dtypes and is_set(op, name, choices) for name in gained
     )
     return stored.items() <= choices.items() and not any(used) and (not gained or is_library(op))
+
+
+def _changed_argument(op: Declaration, plan: Plan) -> str | None:
+    """A stored kernel takes its arguments by name. One that it lacks would be ignored, and one that is gone be null."""
+    declared = {name: kind for name, kind in {**op.inputs, **op.outputs}.items() if isinstance(kind, _PASSED)}
+    present = [name for name in declared if name not in op.switches or plan.choices.get(name)]
+    strides = [f"{name}_stride{axis}" for name in present if name in op.tensors for axis in op.tensors[name].strides]
+    parameters = plan.kernels[0].parameters
+    lacking = {*present, *strides} - {p.name for p in parameters}
+    taken = {p.name for p in parameters if p.kind not in ("size", "map")}
+    differing = lacking | (taken - {*declared, *(scratch.name for scratch in plan.scratch)})
+    return f"{op.name}, whose arguments differ in {', '.join(sorted(differing))}" if differing else None
 
 
 def _change(op: Declaration, stored: Stored) -> str | None:

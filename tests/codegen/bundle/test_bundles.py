@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opspec import CompileError, Flag, Kernel, Variant
+from opspec import CompileError, Flag, Kernel, Scalar, Tensor, Variant
 from opspec.codegen.bundle import manifest
+from opspec.codegen.bundle.reader import Bundle
 from opspec.operation import Operation
 from opspec.ops import block_dequant
 from opspec.runtime import registry
@@ -226,3 +227,18 @@ def test_a_wrong_build_is_refused_with_advice_before_anything_is_compiled(tmp_pa
     status, printed = command("build", *arguments, "--out", tmp_path / "out")
     assert (status, registry.current().compiles, (tmp_path / "out").exists()) == (2, compiles, False)
     assert advice in printed
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda inputs: inputs | {"gain": Scalar(f32)}, "differ in gain"),
+        (lambda inputs: inputs | {"q": Tensor(e4m3, *inputs["q"].shape[1:], strided=True)}, "differ in q_stride0"),
+    ],
+)
+def test_a_library_kernel_is_not_launched_with_arguments_that_it_would_ignore(tmp_path, change, words):
+    bundle, op = Bundle(build("block_dequant", *ARCH, "--set", "T=f32", out=tmp_path)), block_dequant
+    later = dataclasses.replace(op._declaration, inputs=change(op._declaration.inputs))
+    assert bundle.plans(op._declaration, "sm_90a")
+    with pytest.raises(CompileError, match=words):
+        bundle.plans(later, "sm_90a")
