@@ -48,12 +48,18 @@ def fetch(model: str) -> Path:
         raise Refusal(f"{model} is not a folder, and could not be downloaded: {error}") from None
 
 
+def read_object(path: Path) -> dict:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"{path} is not a JSON object: {error}") from None
+
+
 def shards_of(source: Path) -> list[Path]:
     if (source / INDEX).is_file():
-        return [
-            source / Path(name).name
-            for name in sorted(set(json.loads((source / INDEX).read_text())["weight_map"].values()))
-        ]
+        if not (names := read_object(source / INDEX).get("weight_map")):
+            raise Refusal(f"{source / INDEX} has no weight_map.")
+        return [source / Path(name).name for name in sorted(set(names.values()))]
     if not (shards := sorted(source.glob("*.safetensors"))):
         raise Refusal(f"{source} has no .safetensors files.")
     return shards
@@ -87,7 +93,7 @@ def convert(source: Path, target: Path, only: re.Pattern[str], whole_blocks: boo
     """Fill the empty folder `target`, and return each quantised layer's error."""
     if not (source / "config.json").is_file():
         raise Refusal(f"{source} has no config.json.")
-    config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
+    config = read_object(source / "config.json")
     if config.get("quantization_config"):
         raise Refusal(f"{source} is quantised already.")
     shards, (linear, heads) = shards_of(source), linear_layers(source)

@@ -1,7 +1,7 @@
 """Match a call's shapes, dtypes and flags with the declaration. Nothing here needs an array's memory."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,8 @@ def match(op: Declaration, arguments: Mapping[str, Any]) -> Match:
     solver.solve(arguments, arrays)
     choices |= {name: int(solver.values[name]) for name, dim in op.dims.items() if dim.static}
     outputs = {
-        name: Shaped(solver.shape(tensor), format_of(tensor.dtype, choices)) for name, tensor in op.outputs.items()
+        name: Shaped(solver.shape(tensor.sizes), format_of(tensor.dtype, choices))
+        for name, tensor in op.outputs.items()
     }
     for name, output in outputs.items():
         if any(size < 0 for size in output.shape):
@@ -154,20 +155,14 @@ class _Solver:
         except ZeroDivisionError:
             raise ArgumentError(f"{show(size)} divides by zero.{self.origins([size])}") from None
 
-    def shape(self, tensor: Tensor, omit: bool = False) -> tuple[int, ...]:
-        sizes = [
-            s for s, axis in zip(tensor.sizes, tensor.shape, strict=True) if not (omit and isinstance(axis, Maybe))
-        ]
+    def shape(self, sizes: Sequence[Size]) -> tuple[int, ...]:
         return tuple(n for s in sizes for n in (self.axes[s.name] if isinstance(s, Axes) else (self.evaluate(s),)))
 
     def check(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        omit = len(shape) < len(tensor.shape)
-        expected = self.shape(tensor, omit)
+        sizes = tensor.sizes_at(len(shape))
+        expected = self.shape(sizes)
         if shape == expected or (tensor.flat and shape == (math.prod(expected),)):
             return
-        sizes = [
-            s for s, axis in zip(tensor.sizes, tensor.shape, strict=True) if not (omit and isinstance(axis, Maybe))
-        ]
         parts = [str(s) if isinstance(s, int) else f"{show(s)}={self.value_of(s)}" for s in sizes]
         wrong = sizes
         if len(shape) == len(sizes) == len(expected):

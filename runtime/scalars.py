@@ -59,7 +59,7 @@ def _rounded(name: str, value: object, kind: Scalar, format: Format) -> np.ndarr
         # Up to half a step above the largest value rounds down to it.
         if finite and abs(number) > format.max + 2.0 ** (math.frexp(format.max)[1] - 2) * format.eps * 0.999:
             raise ArgumentError(f"{name} is {value!r}, which overflows {format} (at most {format.max:.6g}).")
-        rounded = format.round(float(number)) if abs(number) < 2**1024 or not finite else format.round(math.inf)
+        rounded = format.round(float(number))
     else:
         rounded = np.array(integer(name, value, format), format.numpy)
     result = rounded.item()

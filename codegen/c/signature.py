@@ -8,7 +8,7 @@ from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import FORMATS, Format, f32, f64, i64, u64
 from opspec.spec.summary import describe_argument, describe_dim
-from opspec.spec.symbols import Axes, DType, Maybe
+from opspec.spec.symbols import Axes, DType, Maybe, formats_of
 
 # Programs are compiled against these numbers, so a new format goes at the end.
 _NUMBERED = ("f64", "f32", "f16", "bf16", "e4m3", "e5m2", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool")
@@ -35,7 +35,7 @@ class Argument:
 
 def passed_as(dtype: Format | DType) -> Format:
     """Scalars of the formats that C lacks, or that the call chooses, are converted and checked by the library."""
-    formats = dtype.formats if isinstance(dtype, DType) else (dtype,)
+    formats = formats_of(dtype)
     if formats in ((f32,), (u64,)):
         return formats[0]
     return f64 if any(format.kind == "float" for format in formats) else i64

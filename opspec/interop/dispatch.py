@@ -14,7 +14,7 @@ def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> 
     if routing.has_jax_arrays(arguments, out):
         if out is not None or stream is not None:
             raise ArgumentError(f"{op.name}: JAX owns its arrays and its stream, so out= and stream= cannot be used.")
-        if updated := _updated(runner, arguments):
+        if updated := op.updated(arguments):
             raise ArgumentError(
                 f"{op.name} updates {updated[0]} in place, but JAX arrays are immutable. "
                 f"{op.name}.functional(...) returns the new {updated[0]} after the outputs."
@@ -33,10 +33,6 @@ def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> 
     return launch()
 
 
-def _updated(runner: Runner, arguments: Mapping[str, Any]) -> list[str]:
-    return [name for name, kind in runner.op.tensors.items() if kind.inplace and arguments[name] is not None]
-
-
 def functional(runner: Runner, arguments: Mapping[str, Any]) -> Any:
     """Change no argument: return the outputs, followed by an updated copy of each that the op would change."""
     if routing.has_jax_arrays(arguments):
@@ -44,7 +40,7 @@ def functional(runner: Runner, arguments: Mapping[str, Any]) -> Any:
 
         return jax_ops.call(runner, arguments)
     copies = {}
-    for name in _updated(runner, arguments):
+    for name in runner.op.updated(arguments):
         copy = getattr(arguments[name], "clone", None) or getattr(arguments[name], "copy", None)
         if copy is None:
             raise ArgumentError(f"{runner.op.name}: {name} has neither clone() nor copy(). Copy it, and call the op.")

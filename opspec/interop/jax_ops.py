@@ -76,7 +76,7 @@ def _jitted(runner: Runner, settings: Settings) -> Any:
 def _trace(runner: Runner, settings: Mapping[str, Any], operands: Mapping[str, Any]) -> list[Any]:
     op = runner.op
     arguments = {**settings, **operands}
-    updated = [name for name, kind in op.tensors.items() if kind.inplace and operands[name] is not None]
+    updated = op.updated(operands)
     results = [jax.ShapeDtypeStruct(o.shape, o.format.numpy) for o in match_shapes(op, arguments).outputs.values()]
     results += [jax.ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in updated]
     flat, tree = jax.tree.flatten({name: value for name, value in operands.items() if name not in updated})

@@ -42,7 +42,7 @@ class _DependsOn(torch.autograd.Function):
 
 def forward_only(op: Declaration, run: Callable[[], Any], arguments: Mapping[str, Any], out: Any) -> Any:
     sources = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    updated = [arguments[name] for name, kind in op.tensors.items() if kind.inplace]
+    updated = [arguments[name] for name in op.updated(arguments)]
     for tensor in leaves({"updated": updated}, out):
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf:
             raise ArgumentError(f"{op.name} would overwrite a leaf tensor that requires grad. Use torch.no_grad().")

@@ -19,7 +19,7 @@ from opspec.runtime.runner import Runner, as_result, as_tuple, naming
 from opspec.spec.arguments import Argument, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.formats import Format, find_format, u64
 from opspec.spec.summary import summary
-from opspec.spec.symbols import DType
+from opspec.spec.symbols import DType, formats_of
 
 _registered: dict[Runner, Any] = {}
 _lock = threading.Lock()
@@ -57,7 +57,7 @@ def call_under_dynamo(token: str, method: str, args: tuple[Any, ...], kwargs: di
 
 
 def _is_float(kind: Scalar) -> bool:
-    return any(f.kind == "float" for f in (kind.dtype.formats if isinstance(kind.dtype, DType) else (kind.dtype,)))
+    return any(f.kind == "float" for f in formats_of(kind.dtype))
 
 
 def _schema_type(index: int, kind: Argument) -> str:

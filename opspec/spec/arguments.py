@@ -1,5 +1,6 @@
 """The kinds of argument that an op can declare."""
 
+import itertools
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -75,6 +76,11 @@ class Tensor:
     def sizes(self) -> tuple[Size, ...]:
         """The shape, with every axis present."""
         return tuple(axis.dim if isinstance(axis, Maybe) else axis for axis in self.shape)
+
+    def sizes_at(self, rank: int) -> list[Size]:
+        """The shape of an array of this rank, which may have left out a Maybe."""
+        kept = (rank >= len(self.shape) or not isinstance(axis, Maybe) for axis in self.shape)
+        return list(itertools.compress(self.sizes, kept))
 
     @property
     def strides(self) -> range:

@@ -62,6 +62,10 @@ class Declaration:
         """The dtype variables, each after those that it refers to."""
         return {dtype.name: dtype for dtype in self.mentioned_dtypes()}
 
+    def updated(self, arguments: Mapping[str, Any]) -> list[str]:
+        """The inputs of this call that the op changes."""
+        return [name for name, kind in self.tensors.items() if kind.inplace and arguments[name] is not None]
+
     def as_passed(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Split every input's value into positional and keyword arguments."""
         by_keyword = [name for name, p in self.signature.parameters.items() if p.kind == p.KEYWORD_ONLY]

@@ -13,7 +13,7 @@ from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, as_size
 from opspec.spec.formats import f32, f64
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import DType, Param
+from opspec.spec.symbols import Param, formats_of
 from opspec.spec.validation import validate
 
 
@@ -22,15 +22,15 @@ def declare(
     *,
     inputs: Mapping[str, Argument],
     outputs: Mapping[str, Tensor],
-    kernels: Sequence[Kernel] | None = None,
-    variants: Sequence[Variant] | None = None,
-    scratch: Mapping[str, Tensor] | None = None,
-    params: Sequence[Param] = (),
-    requires: Sequence[Size | tuple[Size, str]] = (),
-    compare: Accuracy | Mapping[str, Accuracy] | None = None,
-    flops: Size | None = None,
-    bytes_moved: Size | None = None,
-    example: Mapping[str, int] | None = None,
+    kernels: Sequence[Kernel] | None,
+    variants: Sequence[Variant] | None,
+    scratch: Mapping[str, Tensor] | None,
+    params: Sequence[Param],
+    requires: Sequence[Size | tuple[Size, str]],
+    compare: Accuracy | Mapping[str, Accuracy] | None,
+    flops: Size | None,
+    bytes_moved: Size | None,
+    example: Mapping[str, int] | None,
 ) -> Declaration:
     if not inspect.isfunction(reference):
         raise SpecError(f"@op goes above a plain Python function, not {reference!r}.")
@@ -135,7 +135,7 @@ def _accuracies(
 
 
 def _default_accuracy(tensor: Tensor) -> Accuracy:
-    formats = tensor.dtype.formats if isinstance(tensor.dtype, DType) else (tensor.dtype,)
+    formats = formats_of(tensor.dtype)
     if all(format.kind != "float" for format in formats):
         return Exact()
     return Sensitivity(f64 if formats == (f64,) else f32)

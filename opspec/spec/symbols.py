@@ -108,8 +108,7 @@ class DType:
     @property
     def formats(self) -> tuple[Format, ...]:
         """Every format that it can take in some call."""
-        nested = (option.formats if isinstance(option, DType) else (option,) for option in self.options)
-        return tuple(dict.fromkeys(format for formats in nested for format in formats))
+        return tuple(dict.fromkeys(format for option in self.options for format in formats_of(option)))
 
     @property
     def size(self) -> Expr:
@@ -120,6 +119,10 @@ class DType:
         """The condition that it is one of `formats`."""
         conditions: list[Expr] = [Symbol(f"{self.name}.is_{as_dtype(format).name}") for format in formats]
         return reduce(or_, conditions)
+
+
+def formats_of(dtype: Format | DType) -> tuple[Format, ...]:
+    return dtype.formats if isinstance(dtype, DType) else (dtype,)
 
 
 def as_dtype(dtype: object) -> Format | DType:

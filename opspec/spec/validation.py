@@ -10,7 +10,7 @@ from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, symbols
 from opspec.spec.formats import FORMATS
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import Axes, Dim, DType, Maybe, Param
+from opspec.spec.symbols import Axes, Dim, DType, Maybe, Param, formats_of
 
 CPP_KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
@@ -69,7 +69,7 @@ def _check_written_array(what: str, tensor: Tensor) -> None:
         raise SpecError(f"{what}: optional, inplace, strided, flat and values are for inputs.")
     if any(isinstance(axis, Maybe) for axis in tensor.shape):
         raise SpecError(f"{what}: only an input can leave an axis out.")
-    for format in tensor.dtype.formats if isinstance(tensor.dtype, DType) else (tensor.dtype,):
+    for format in formats_of(tensor.dtype):
         whole = isinstance(tensor.fill, int) and format.min <= tensor.fill <= format.max
         if tensor.fill is not None and not (whole or (format.kind == "float" and isinstance(tensor.fill, int | float))):
             raise SpecError(f"{what}: fill={tensor.fill!r} is not a value of {format}.")

@@ -6,7 +6,7 @@ declaration but integers: names are numbered, and every other value is handed in
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -315,12 +315,12 @@ class _Checks:
                     f"{size} % {int(dim.multiple_of)}" if dim.multiple_of > 1 else "",
                 )
 
-    def declared_shape(self, tensor: Tensor, omit: bool = False) -> list[str]:
+    def declared_shape(self, sizes: Sequence[Size]) -> list[str]:
         shape: list[str] = []
-        for axis, size in zip(tensor.shape, tensor.sizes, strict=True):
-            if isinstance(axis, Axes):
-                shape += self.axes.get(axis.name, [])
-            elif not (omit and isinstance(axis, Maybe)):
+        for size in sizes:
+            if isinstance(size, Axes):
+                shape += self.axes.get(size.name, [])
+            else:
                 shape.append(
                     self.variables.symbols[size.name] if isinstance(size, Dim) else self.variables.python(size)
                 )
@@ -332,10 +332,12 @@ class _Checks:
             if isinstance(kind, Dim) and sizes:
                 expected = [self.variables.symbols[kind.name]]
             elif isinstance(kind, Tensor) and sizes is not None:
-                expected = self.declared_shape(kind, len(sizes) < len(kind.shape))
+                expected = self.declared_shape(kind.sizes_at(len(sizes)))
                 expected = [" * ".join(expected) or "1"] if len(expected) != len(sizes) else expected  # a flat array
             elif isinstance(kind, Tensor) and name in self.op.outputs:
-                self.variables.shapes[name] = shape = [self.script.let(size) for size in self.declared_shape(kind)]
+                self.variables.shapes[name] = shape = [
+                    self.script.let(size) for size in self.declared_shape(kind.sizes)
+                ]
                 self.script.miss_if(*(f"{size} < 0" for size in shape if size[0] == "v"))
                 continue
             else:
