@@ -36,7 +36,16 @@ def call(runner: Runner, arguments: Mapping[str, Any]) -> Any:
             for n, kind in op.inputs.items()
             if isinstance(kind, Scalar | Seed) and isinstance(arguments[n], jax.Array)
         ]
+        for name in late:
+            expected = (count,) if (count := getattr(op.inputs[name], "count", None)) else ()
+            if arguments[name].shape != expected:
+                raise ArgumentError(f"{name} has shape {arguments[name].shape}, expected {expected}.")
         matched = match_shapes(op, arguments)
+        for name in op.tensors:
+            if not all(
+                isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(arguments[name])
+            ):
+                raise ArgumentError(f"{name} is not a JAX array, as others are. Convert it with from_dlpack.")
         checked = check_scalars(op, arguments, matched, skip=late)
         for name, output in matched.outputs.items():
             if jax.dtypes.canonicalize_dtype(output.format.numpy) != output.format.numpy:

@@ -1,5 +1,7 @@
 """These run on JAX's default device: the GPU if it has one, and otherwise the CPU and the simulator."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -66,6 +68,8 @@ def test_vmap_maps_the_op():
         (lambda x: axpy.bind(x[0], x[0]), "cannot be bound"),
         (lambda x: update(x, x + 1), r"update.functional\(...\) returns the new state"),
         (lambda x: axpy(x[0], x[0, :1]), r"y has shape \(1,\), expected \(N=2\)"),
+        (lambda x: axpy(x[0], x[0], a=x[0]), r"a has shape \(2,\), expected \(\)"),
+        (lambda x: axpy(x[0], SimpleNamespace(shape=(2,), dtype=x.dtype)), "y is not a JAX array"),
         (lambda x: jax.grad(lambda x: axpy(x, x).sum())(x[0]), "axpy is forward-only"),
     ],
 )
