@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opspec.codegen.choices import Choice, facts, format_of
+from opspec.codegen.plan import longest_list
 from opspec.operation import Operation
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration
@@ -110,7 +111,7 @@ class _Builder:
         array = fill(tensor.values, format, shape, self.case.data, rng, self.values)
         if tensor.flat and other_form:
             array = array.reshape(-1)
-        if isinstance(tensor, TensorList) and len(array):
+        if isinstance(tensor, TensorList) and 0 < len(array) <= longest_list(self.op):
             stacks = array[0].nbytes % self.alignments.get(name, 1) == 0
             if not (other_form and stacks and len(array) < 256):
                 return [self.placed(name, tensor, array[index, ...]) for index in range(len(array))]
