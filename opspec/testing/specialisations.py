@@ -71,7 +71,8 @@ class Sampler:
         plan = specialise(self.op, self.variant, choices, self.arch)
         if plan is None:
             return None
-        sm_count = self.rng.choice(self.sm_counts)
+        # A small case makes a persistent kernel loop only on a small card.
+        sm_count = min(self.sm_counts) if self.taken % 4 == 2 else self.rng.choice(self.sm_counts)
         sizes = Sizes(self.op, plan, sm_count)
         return None if sizes.smallest is None else Specialisation(plan, sm_count, sizes)
 
