@@ -11,6 +11,7 @@ from opspec.errors import KernelFault
 from opspec.runtime.sim.collector import collector_paused
 from opspec.runtime.sim.decoder import literal
 from opspec.runtime.sim.flow import Node, analyse
+from opspec.runtime.sim.frames import split_depot
 from opspec.runtime.sim.parser import parse
 from opspec.runtime.sim.region import CODE, FIRST_VARIABLE, Region, segment_start
 from opspec.runtime.sim.routine import Kernel
@@ -18,9 +19,11 @@ from opspec.runtime.sim.syntax import DTYPES, Function, Immediate, Symbol, Varia
 
 
 class Module:
-    def __init__(self, ptx: str) -> None:
+    def __init__(self, ptx: str, locals_are_registers: bool) -> None:
         program = parse(ptx)
-        self.functions = program.functions
+        self.functions, self.locals_are_registers = program.functions, locals_are_registers
+        for function in self.functions.values():
+            split_depot(function)
         self.lock = threading.RLock()  # launches share the variables, so they take turns
         self.regions: dict[int, Region] = {}
         self.addresses: dict[Variable | str, int] = {
@@ -63,7 +66,10 @@ class Module:
         return literal(item, DTYPES[variable.type]).tobytes()
 
 
-def load(ptx: str) -> Module:
-    """Parse PTX. Each instruction is decoded when it is first reached."""
+def load(ptx: str, *, locals_are_registers: bool = False) -> Module:
+    """Parse PTX. Each instruction is decoded when it is first reached.
+
+    locals_are_registers: local arrays stand for registers, so they may be read unwritten, or hold a product in flight.
+    """
     with collector_paused():
-        return Module(ptx)
+        return Module(ptx, locals_are_registers)

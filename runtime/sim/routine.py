@@ -52,7 +52,7 @@ class Routine:
         self.kernel, self.caller = kernel, caller
         self.base = len(kernel.register_dtypes)
         kernel.register_dtypes += function.registers
-        self.accumulators = accumulator_registers(function)
+        self.accumulators = 0 if kernel.module.locals_are_registers else accumulator_registers(function)
         self.guesses = guessed_registers(function)
         self._locals = bound
         self.blocks = [Block(self, node) for node in kernel.module.flow(function)]

@@ -159,8 +159,8 @@ class Wave:
             name = f"the {'dynamic ' * variable.external}shared array `{source_name(variable.name)}`"
             return Region(name, start, size, owner="block", copies=len(self.blocks), initialised=False)
         if space == "local":  # a structure passed to a function may have padding that nothing wrote
-            name, padded = "the thread's local arrays", variable.space == "param"
-            return Region(name, start, variable.size, owner="thread", copies=self.size, initialised=padded)
+            padded = variable.space == "param" or self.launch.kernel.module.locals_are_registers
+            return Region("a local array", start, variable.size, owner="thread", copies=self.size, initialised=padded)
         number = self.launch.kernel.function.params.index(variable)
         region = Region(f"kernel parameter {number}", start, variable.size, writable=False)
         region.data[start - region.origin :][: variable.size] = np.frombuffer(self.launch.params[variable], np.uint8)

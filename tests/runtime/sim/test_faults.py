@@ -40,7 +40,7 @@ def test_a_fault_in_an_inlined_function_names_the_call_sites():
             "byte 128 of the shared array `a`",
         ),
         ("extern __shared__ int s[]; s[t + 1] = t;", "dynamic shared array `s`, which has 128 bytes"),
-        ("int own[8]; for (int j = 0; j < 8; ++j) own[j] = x[j]; out[t] = own[n + 7];", "out of bounds.*local arrays"),
+        ("int own[8]; for (int j = 0; j < 8; ++j) own[j] = x[j]; out[t] = own[n + 7];", "out of bounds.*local array"),
         ("out[t] = *(int*)(long long)(n - 1);", "address 0x0, which is in no array"),
         ("out[t] = table[t];", "byte 16 of the constant `table`"),
         (
@@ -57,7 +57,7 @@ def test_a_fault_in_an_inlined_function_names_the_call_sites():
         ),
         (
             "int own[8]; for (int j = 0; j < n; ++j) own[j] = t; out[t] = own[t % 8];",
-            "local arrays, which was never written",
+            "local array, which was never written",
         ),
         ("if (t != 9) out[t] = 1;", r"no thread wrote out\[9\]"),
         ("if (t == 9) *(short*)(out + t) = 1; else out[t] = 1;", r"no thread wrote out\[9\]"),
@@ -75,6 +75,15 @@ def test_a_bad_access_is_reported(body, expected):
             out=ints(32),
             n=np.int32(1),
         )
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+@pytest.mark.parametrize("arrays", ["a[8], b[8]", "b[8], a[8]"])
+def test_an_index_cannot_run_from_one_local_array_into_the_next(arrays, arch):
+    body = f"int {arrays}; for (int j = 0; j < 8; ++j) a[j] = x[j], b[j] = t; out[t] = a[n] + b[t % 8];"
+    x = np.arange(8, dtype=np.int32)
+    assert run(body, arch=arch, x=x, out=ints(32), n=np.int32(7)).tolist() == list(range(7, 39))
+    assert "byte 32 of a local array, which has 32 bytes" in fault(body, arch=arch, x=x, out=ints(32), n=np.int32(8))
 
 
 def test_the_gaps_of_a_strided_array_are_out_of_bounds():
