@@ -28,6 +28,7 @@ class Case:
     variant: None leaves the choice to opspec. choices: dtypes, flags, optional inputs, static Dims and Params.
     sizes: the dynamic Dims. data, seed: the kind of values, and what draws them. layouts: of the arrays not dense.
     sm_count, waves, shuffle: for the simulator; the blocks run in this many groups, in an order shuffled or not.
+    rolled: only check bounds, on the simulator, with the kernels' loops left rolled.
     """
 
     variant: str | None
@@ -39,6 +40,7 @@ class Case:
     sm_count: int = 8
     waves: int = 1
     shuffle: bool = False
+    rolled: bool = False
 
     def __repr__(self) -> str:
         stated = ((f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)[3:])

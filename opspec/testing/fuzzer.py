@@ -1,5 +1,6 @@
 """The fuzzer: for each variant in turn, compile a few specialisations and let Hypothesis search their cases."""
 
+import dataclasses
 import math
 import random
 import time
@@ -8,9 +9,10 @@ from dataclasses import dataclass, field
 
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
+from opspec.runtime.settings import may_compile
 from opspec.testing import failures
 from opspec.testing.cases import Case
-from opspec.testing.coverage import Coverage
+from opspec.testing.coverage import Coverage, Line
 from opspec.testing.report import Failure, Report
 from opspec.testing.specialisations import Narrowed, Sampler, Specialisation, allows
 from opspec.testing.strategies import cases
@@ -19,6 +21,7 @@ from opspec.testing.trial import Finding, Venue, run_case
 _EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8
 _CASES_PER_TURN = 40
+_FEWEST_TO_ROLL = 32  # a shorter run would spend much of its time on the extra compiles
 _SHRINK_SECONDS = 10.0
 _FINAL = ("compile", "device")  # no smaller case would say more, and a GPU that has faulted runs nothing else
 
@@ -96,6 +99,8 @@ class _Search:
         self.deadline = self.started + (options.seconds or math.inf)
         self.failing: tuple[Case, Finding] | None = None
         self.seen: dict[str, Finding | None] = {}
+        self.rolls = may_compile() and (options.examples or _EXAMPLES) >= _FEWEST_TO_ROLL
+        self.lines_rolled: set[Line] = set()
 
     def run(self) -> Report:
         try:
@@ -156,8 +161,23 @@ class _Search:
         except errors.NoSuchExample:
             return
         if case is not None and (finding := self.seen[repr(case)]):
-            self.failing = case, finding
+            self.failing = self.like_failing(case), finding
             raise _Stop
+
+    def try_fresh(self, case: Case) -> tuple[Case, Finding | None]:
+        """A case that passes, and is the first to reach some line, is run again with rolled loops."""
+        outcome = run_case(self.op, case, self.venue)
+        self.report.count(outcome)
+        self.coverage.add(outcome)
+        if outcome.finding or not self.rolls or outcome.lines <= self.lines_rolled:
+            return case, outcome.finding
+        self.lines_rolled |= outcome.lines
+        case = dataclasses.replace(case, rolled=True)
+        return case, run_case(self.op, case, self.venue).finding
+
+    def like_failing(self, case: Case) -> Case:
+        """A fault that took rolled loops to find takes them to shrink."""
+        return dataclasses.replace(case, rolled=self.failing is not None and self.failing[0].rolled)
 
     def fails(self, case: Case | None) -> bool:
         if time.monotonic() > self.deadline and self.report.cases:
@@ -166,12 +186,13 @@ class _Search:
             return False
         key = repr(case)
         if key not in self.seen:
-            outcome = run_case(self.op, case, self.venue)
-            finding = self.seen[key] = outcome.finding
-            if self.failing is None:
-                self.report.count(outcome)
-                self.coverage.add(outcome)
+            if self.failing:
+                case = self.like_failing(case)
+                finding = run_case(self.op, case, self.venue).finding
+            else:
+                case, finding = self.try_fresh(case)
                 self.deadline = time.monotonic() + _SHRINK_SECONDS if finding else self.deadline
+            self.seen[key] = finding
             if finding and (self.failing is None or _bulk(case) <= _bulk(self.failing[0])):
                 self.failing = case, finding
             if finding and (finding.kind in _FINAL or not self.options.shrink):

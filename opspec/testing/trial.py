@@ -98,7 +98,11 @@ _KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile
 def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
     outcome = Outcome()
     try:
-        outcome.finding = _Trial(case.specialized(op), case, venue, outcome).run()
+        trial = _Trial(case.specialized(op), case, venue, outcome)
+        if case.rolled:
+            trial.run_rolled()
+        else:
+            outcome.finding = trial.run()
     except (KernelFault, ArgumentError, CompileError, DeviceError) as error:
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(error, cls))
         outcome.finding = Finding(kind, f"{type(error).__name__}: {error}")
@@ -143,6 +147,12 @@ class _Trial:
                     where = "On the GPU, " if self.venue.backend == "both" and isinstance(backend, Staging) else ""
                     return Finding("mismatch", where + mismatch.describe(name))
         return self.agreement(call, results[0], results[1], bounds) if self.venue.backend == "both" else None
+
+    def run_rolled(self) -> None:
+        from opspec.testing.rolled import RolledSimulator
+
+        backend = RolledSimulator(self.venue.arch, self.case.sm_count, self.op._declaration.folder)
+        host_calls.run(self.call(), self.op._runner.selector, backend)
 
     def backends(self, call: Call) -> list[Backend]:
         from opspec.runtime import sim

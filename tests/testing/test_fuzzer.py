@@ -45,6 +45,16 @@ def test_a_planted_bug_is_caught(bug, tmp_path):
     assert re.search(words, first_failure(planted(op, tmp_path, old, new), shrink=False).message)
 
 
+def test_an_overrun_that_unrolling_erases_is_found_with_rolled_loops_and_replays(tmp_path):
+    fill = "float v[2];\n#pragma unroll\nfor (int j = 0; j <= 2; ++j) v[j] = i < M * N ? float(x[i]) : 0.0f;\n"
+    op = planted(gelu, tmp_path, "  if (i < M * N)", f"{fill}if (i < M * N && v[0] == v[1])")
+    failure = first_failure(op)
+    assert re.search(r"gelu.cu.j2:\d+: out of bounds: 4-byte write at byte 8 of a local array", failure.message)
+    replay(op, dataclasses.replace(failure.case, rolled=False), backend="sim")
+    with pytest.raises(AssertionError, match="loops left rolled"):
+        replay(op, failure.case, backend="sim")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new", "words"),
