@@ -11,21 +11,17 @@ from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, minimum, where
 from opspec.spec.formats import bf16, f16, f32, f64, i64, u32, u64
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Axes, Dim, DType, Param, aligned
+from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Axes, Dim, DType, aligned
 
 THREADS = 256
 RUN = 256  # the tokens whose logits one block makes
-SPAN = Param("SPAN", (256, 512), default=512)  # the tokens whose values one block weighs
-FLIGHT = Param("FLIGHT", (64, 128), default=128)
-KB = Param("KB", (2, 3, 4), default=3)
-VB = Param("VB", (2, 3, 4), default=3)
-STG = Param("STG", (0, 1), default=1)
+SPAN = 512  # the tokens whose values one block weighs
 NAN_FOUND, INFINITY_FOUND = 1, 2
 
 BATCH = Axes("BATCH", fuzz_max=3)
 G = Dim("G", edges=(8,), fuzz_max=10)
-T = Dim("T", min=1, max=2**31 - 1, edges=(8, RUN, 512), fuzz_max=1100)
-ANY_T = Dim("T", max=2**31 - 1, edges=(16, RUN, 512), fuzz_max=1100)
+T = Dim("T", min=1, max=2**31 - 1, edges=(8, RUN, SPAN), fuzz_max=1100)
+ANY_T = Dim("T", max=2**31 - 1, edges=(16, RUN, SPAN), fuzz_max=1100)
 D = Dim("D", min=1, max=2**20, edges=(8, 32, 128), fuzz_max=270)
 DV = Dim("DV", min=1, max=2**20, edges=(8, 64, 256), fuzz_max=270)
 F = DType("F", f16, bf16, f32)
@@ -50,8 +46,8 @@ def _key_kernel(template: str, tokens: Dim, teams: Size, team: int, staged: bool
         grid=BATCH * teams * ceil_div(tokens, RUN),
         block=THREADS,
         shared=ceil_div(D, 32) * 32 * team * f64.size if staged else 0,
-        min_blocks=KB,
-        define={"STAGED": STG if staged else 0},
+        min_blocks=3,
+        define={"STAGED": staged},
     )
 
 
@@ -65,8 +61,8 @@ def _value_kernels(template: str, tokens: Dim, width: Dim, teams: Size, rows: Si
             template,
             grid=(BATCH * teams * spans, ceil_div(width, 256)),
             block=THREADS,
-            min_blocks=VB,
-            define={"STRIPES": stripes, "IN_FLIGHT": FLIGHT},
+            min_blocks=3,
+            define={"STRIPES": stripes, "SPAN": SPAN},
         ),
         Kernel(
             "attention/gather.cu.j2",
@@ -122,20 +118,23 @@ def scaled_dots(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return _logits(query, keys)
 
 
-LONG_T = Dim("T", min=1, max=2**31 - 1, edges=(128, 512, 1024, 8 * THREADS), fuzz_max=9000)
+LONG_T = Dim("T", min=1, max=2**31 - 1, edges=(32, 128, 256, 512, 1024, 8 * THREADS), fuzz_max=9000)
 
 
 def _row_variant(name: str, threads: int, items: int, prefer: Size = True) -> Variant:
     kernel = Kernel("attention/softmax_row.cu.j2", grid=BATCH, block=threads, shared=LONG_T * u32.size)
     fits = (threads * items >= LONG_T) & (LONG_T * u32.size + 1024 <= SHARED_LIMIT)
-    return Variant(name, [kernel], when=fits, prefer=prefer, define={"THREADS": threads, "ITEMS": items})
+    define = {"THREADS": threads, "ITEMS": items, "RESIDENT": SM_COUNT}
+    return Variant(name, [kernel], when=fits, prefer=prefer, define=define)
 
 
 @op(
     inputs={"logits": Tensor(F, BATCH, LONG_T)},
     outputs={"probabilities": Tensor(f32, BATCH, LONG_T)},
     variants=[
+        _row_variant("many_short", 32, 8, prefer=BATCH >= 8 * SM_COUNT),
         _row_variant("short", 128, 4),
+        _row_variant("many_medium", 128, 16, prefer=BATCH >= 2 * SM_COUNT),
         _row_variant("medium", 512, 16),
         _row_variant("long", 1024, 32, prefer=4 * BATCH >= SM_COUNT),
         Variant(

@@ -9,16 +9,16 @@ from opspec.ops.philox import philox_uniform
 from opspec.spec.accuracy import Within
 from opspec.spec.arguments import Argument, Scalar, Seed, Tensor
 from opspec.spec.domains import Values
-from opspec.spec.expr import Size, ceil_div, minimum
+from opspec.spec.expr import Size, ceil_div
 from opspec.spec.formats import bf16, f16, f32, u64
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import SM_COUNT, Dim, DType, Param
 
 B = Dim("B", fuzz_max=4)
-N = Dim("N", edges=(32, 256, 1024), fuzz_max=2100)
+N = Dim("N", edges=(32, 256, 2048), fuzz_max=4200)
 T = DType("T", f32, f16, bf16)
 BLOCK_DIM = Param("BLOCK_DIM", (128, 256, 512), default=256)
-PIECE = Param("PIECE", (512, 1024, 2048), default=1024)
+PIECE = 2048
 PIECES = ceil_div(N, PIECE)
 
 _INPUTS: dict[str, Argument] = {
@@ -51,11 +51,7 @@ def _probability_error(expected: np.ndarray, saliency: np.ndarray, temperature: 
     inputs=_INPUTS,
     outputs={"out": Tensor(T, B, N)},
     kernels=[
-        Kernel(
-            "merge/gumbel_logits.cu.j2",
-            grid=minimum(ceil_div(B * N, BLOCK_DIM), SM_COUNT * 2048 // BLOCK_DIM),
-            block=BLOCK_DIM,
-        )
+        Kernel("merge/gumbel_logits.cu.j2", grid=ceil_div(B * N, 4 * BLOCK_DIM), block=BLOCK_DIM, define={"ITEMS": 4})
     ],
     compare=Within(bound=_logit_error),
     example={"B": 32, "N": 4096},
@@ -81,7 +77,7 @@ def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
             "portable",
             [Kernel(f"merge/gumbel_{step}.cu.j2", grid=B * PIECES, block=256) for step in ("pieces", "normalise")],
             scratch={"noisy": Tensor(f32, B, N), "summaries": Tensor(f32, B, PIECES, 2)},
-            define={"THREADS": 256, "PIECES": PIECES},
+            define={"THREADS": 256, "PIECE": PIECE, "PIECES": PIECES},
         ),
     ],
     compare=Within(bound=_probability_error),

@@ -2,7 +2,7 @@
 
 // A block weighs SPAN tokens' values, from each of SIDES caches. A warp keeps the sums of one stripe of 64 columns of
 // one cache, four tokens to a load; warps that are left over split the tokens between them.
-constexpr int STRIPE = 8 * WIDTH, LOADS = ALIGNED ? FLIGHT / sizeof(Part) : 2;
+constexpr int STRIPE = 8 * WIDTH, LOADS = ALIGNED ? 128 / sizeof(Part) : 2;
 
 union Workspace {
   float weights[TEAM][SIDES][SPAN + 2];  // the padding spreads the members over the banks

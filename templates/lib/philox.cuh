@@ -16,6 +16,18 @@ struct Philox {
     }
   }
 
+  // The same with one number for a one-dimensional block, all of which calls it once. Every number is an atomic on one
+  // address, and a large grid would queue for microseconds.
+  static __forceinline__ Philox for_block(Seed seed, uint64_t offset = 0) {
+    if (seed.fresh) {
+      __shared__ uint64_t ticket;
+      if (threadIdx.x == 0) ticket = atomicAdd(&philox_launches, 1ull);
+      __syncthreads();
+      seed.key += ticket, seed.fresh = false;
+    }
+    return Philox(seed, offset);
+  }
+
   __forceinline__ uint32_t bits(uint64_t i) const {
     uint32_t c0 = i, c1 = i >> 32, c2 = offset, c3 = offset >> 32, k0 = key, k1 = key >> 32;
 #pragma unroll

@@ -11,14 +11,13 @@ template <int WIDTH = 32, class V, class Combine> __forceinline__ V warp_reduce(
   return value;
 }
 
-template <int WIDTH = 32, class V> __forceinline__ V warp_sum(V value) { return warp_reduce<WIDTH>(value, Sum()); }
-
-template <int WIDTH = 32, class V> __forceinline__ V warp_max(V value) {
 {% if ARCH >= 80 %}
-  if constexpr (WIDTH == 32 && (is_same<V, uint32_t> || is_same<V, int32_t>)) return __reduce_max_sync(0xffffffffu, value);
+template <> __forceinline__ uint32_t warp_reduce<32>(uint32_t value, Max) { return __reduce_max_sync(0xffffffffu, value); }
+template <> __forceinline__ int32_t warp_reduce<32>(int32_t value, Max) { return __reduce_max_sync(0xffffffffu, value); }
+
 {% endif %}
-  return warp_reduce<WIDTH>(value, Max());
-}
+template <int WIDTH = 32, class V> __forceinline__ V warp_sum(V value) { return warp_reduce<WIDTH>(value, Sum()); }
+template <int WIDTH = 32, class V> __forceinline__ V warp_max(V value) { return warp_reduce<WIDTH>(value, Max()); }
 
 // The sum over this lane and those before it: the one function here whose result differs between lanes.
 template <class V> __forceinline__ V warp_prefix_sum(V value) {
@@ -38,9 +37,13 @@ template <int THREADS, class V, class Combine> __forceinline__ V block_reduce(V 
     __shared__ V partials[THREADS / 32];
     if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
     __syncthreads();
-    value = partials[0];
+    if constexpr (THREADS == 512 || THREADS == 1024) {
+      value = warp_reduce<THREADS / 32>(partials[threadIdx.x % (THREADS / 32)], combine);
+    } else {
+      value = partials[0];
 #pragma unroll
-    for (int warp = 1; warp < THREADS / 32; ++warp) value = combine(value, partials[warp]);
+      for (int warp = 1; warp < THREADS / 32; ++warp) value = combine(value, partials[warp]);
+    }
     __syncthreads();
   }
   return value;
