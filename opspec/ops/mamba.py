@@ -21,7 +21,6 @@ T = DType("T", f32, bf16, f16)
 RATES = Values(high=0.0, scales=(0.01, 16.0))
 
 BLOCK_DIM = Param("BLOCK_DIM", (64, 128, 256), default=128)
-DEPTH = Param("DEPTH", (1, 2, 4), default=2)  # the rows of an f32 state that a step's thread has in flight
 _TOO_MANY_ROWS = "One step takes at most 2**31 channels over the whole batch: split the batch"
 
 
@@ -49,14 +48,13 @@ def _advance_channels(h: np.ndarray, u: Any, dt: Any, A: Any, B: Any, C: Any, D:
 def _scan_variants() -> list[Variant]:
     """The layout of shared memory is that of selective_tile.cuh."""
     tile_channels = Param("TILE_CHANNELS", (32, 64), default=64)
-    most_chunks, most_stages = Param("MAX_CHUNKS", (2, 4, 8), default=4), Param("MAX_STAGES", (2, 3, 4), default=3)
     slices = ceil_div(STATE_DIM, 8)
     stage_bytes = 512 * slices + 16 * tile_channels * T.size + 256  # these two are for one chunk of 8 tokens
     exchange_bytes = 72 * tile_channels + 256
     # A large state takes nearly all of a thread's registers, which only a block of 256 threads can have.
-    room = minimum(SHARED_LIMIT // (2 * stage_bytes + exchange_bytes), where(slices > 16, 2, 8))
-    tile_chunks = minimum(most_chunks, where(room >= 8, 8, where(room >= 4, 4, where(room >= 2, 2, 1))))
-    stages = minimum(most_stages, (SHARED_LIMIT // tile_chunks - exchange_bytes) // stage_bytes)
+    room = minimum(SHARED_LIMIT // (2 * stage_bytes + exchange_bytes), where(slices > 16, 2, 4))
+    tile_chunks = where(room >= 4, 4, where(room >= 2, 2, 1))
+    stages = minimum(3, (SHARED_LIMIT // tile_chunks - exchange_bytes) // stage_bytes)
     shared = tile_chunks * (stages * stage_bytes + exchange_bytes)
 
     tiles = ceil_div(LENGTH, 8 * tile_chunks)
@@ -123,22 +121,28 @@ def selective_scan(
     return y
 
 
-def _step_variants(template: str, items: Size, height: Dim, columns: Dim, size: Size, **define: Size) -> list[Variant]:
-    """For `items` states of `height` rows, whose values have `size` bytes. A team of lanes takes a few rows of one."""
-    rows = where(size == 4, DEPTH, 4 * DEPTH)  # 16-bit values need more work for each byte, so share the rest widely
-    teams = items * ceil_div(height, rows)
+def _step_variants(
+    template: str, items: Size, height: Dim, columns: Dim, size: Size, most_rows: Size | None = None, **define: Size
+) -> list[Variant]:
+    """For `items` states of `height` rows, whose values have `size` bytes. A team of lanes takes a row of one.
 
-    def variant(name: str, width: Size, when: Size) -> Variant:
+    With `most_rows` it takes that many, which then share their step, unless single rows would not fill the card.
+    """
+
+    def variant(name: str, width: Size, rows: Size, when: Size, prefer: Size = True) -> Variant:
         lanes: Size = 32
         for fewer in (16, 8, 4, 2, 1):
             lanes = where(columns <= fewer * width, fewer, lanes)
-        kernel = Kernel(template, grid=ceil_div(teams * lanes, BLOCK_DIM), block=BLOCK_DIM)
-        return Variant(name, [kernel], when=when, define={"WIDTH": width, "LANES": lanes, "ROWS": rows, **define})
+        kernel = Kernel(template, grid=ceil_div(items * ceil_div(height, rows) * lanes, BLOCK_DIM), block=BLOCK_DIM)
+        sizes = {"WIDTH": width, "LANES": lanes, "ROWS": rows, **define}
+        return Variant(name, [kernel], when=when, prefer=prefer, define=sizes)
 
-    return [
-        variant("vectorised", 16 // size, (columns * size % 16 == 0) & aligned("state", 16)),
-        variant("portable", 1, True),
-    ]
+    width, whole_vectors = 16 // size, (columns * size % 16 == 0) & aligned("state", 16)
+    single_rows = [variant("vectorised", width, 1, whole_vectors), variant("portable", 1, 1, True)]
+    if most_rows is None:
+        return single_rows
+    full = items * height * columns > 2048 * SM_COUNT * width
+    return [variant("several_rows", width, most_rows, whole_vectors, prefer=full), *single_rows]
 
 
 @op(
@@ -192,6 +196,7 @@ STATE = DType("STATE", f32, bf16, f16)
         HEAD_DIM,
         HEAD_STATE_DIM,
         STATE.size,
+        most_rows=4,
         HEADS_PER_GROUP=HEADS // GROUPS,
     ),
     requires=[

@@ -47,17 +47,32 @@ __forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const 
   for (int row = 0; row < ROWS; ++row) readout[row] = warp_sum<LANES>(readout[row]);
 }
 
-// Calls `write(row, readout)` once for each of the first `rows` rows, spread over the lanes.
-template <class Write> __forceinline__ void for_each_row(const float (&readout)[ROWS], int rows, Write write) {
+// What turns a row's readout into its result. They stay as they are stored, since a conversion would wait for its load.
+template <class Skip> struct RowEnding { Skip skip; T input, gate; };
+
+// The rows' results are spread over the lanes. A lane fetches the endings of its own before the state, since after it
+// they would cost a second wait for memory.
+template <class Skip> struct Results {
+  static constexpr int COUNT = (ROWS + LANES - 1) / LANES;
+  RowEnding<Skip> endings[COUNT] = {};
+  const int rows, lane = threadIdx.x % LANES;
+
+  template <class Fetch> __forceinline__ Results(int rows, Fetch fetch) : rows(rows) {
 #pragma unroll
-  for (int first = 0; first < ROWS; first += LANES) {
-    const int row = first + threadIdx.x % LANES;
-    float mine = readout[first];
-#pragma unroll
-    for (int i = first + 1; i < ROWS && i < first + LANES; ++i) mine = row == i ? readout[i] : mine;
-    if (row < rows) write(row, mine);
+    for (int i = 0; i < COUNT; ++i)
+      if (i * LANES + lane < rows) endings[i] = fetch(i * LANES + lane);
   }
-}
+
+  template <class Finish> __forceinline__ void write(T* y, const float (&readout)[ROWS], Finish finish) const {
+#pragma unroll
+    for (int first = 0; first < ROWS; first += LANES) {
+      float mine = readout[first];
+#pragma unroll
+      for (int i = first + 1; i < ROWS && i < first + LANES; ++i) mine = first + lane == i ? readout[i] : mine;
+      if (first + lane < rows) y[first + lane] = T(finish(mine, endings[first / LANES]));
+    }
+  }
+};
 
 // Which piece of which item this thread's lanes take, when each item is `pieces` pieces of ROWS rows.
 struct Place {

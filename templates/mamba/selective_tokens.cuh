@@ -35,7 +35,7 @@ struct Channel {
     }
 #pragma unroll
     for (int t = 0; t < CHUNK; t += 2) exchange.pairs[t / 2][index] = make_float2(w[t], w[t + 1]);
-    exchange.decay[index] = decay_over(steps);  // rounded only once, since its error stays in the state
+    exchange.decay[index] = decay_exp2(steps * rate);  // with more care than the others, since its error stays in the state
     return pending;
   }
 

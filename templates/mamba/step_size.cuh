@@ -1,18 +1,6 @@
+{% include "lib/approx.cuh" %}
 // The scalar functions of the Mamba-2 recurrence. None branches, and each keeps a NaN.
 constexpr float LOG2_E = M_LOG2E;
-
-// 2^x in one instruction, within two units in the last place; a subnormal result becomes 0.
-__forceinline__ float fast_exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
-
-__forceinline__ float fast_reciprocal(float x) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
-  return reciprocal;
-}
 
 // max(x, 0) + ln(1 + e) with e = exp(-|x|), which cannot overflow. The polynomial is the minimax one for ln(1 + e) / e
 // on [0, 1], within 4e-8, so the result keeps its relative accuracy where e is tiny.
@@ -33,10 +21,11 @@ template <bool SOFTPLUS> __forceinline__ float step_size(float biased_dt, float 
   return step > high ? high : step;
 }
 
-// 2^exponent, never above 1 unless the exponent is positive.
+// 2^exponent, never above 1 unless the exponent is positive. Near 1 the instruction's error is a bias, which a state
+// with a long memory would add up thousands of times, so there it is a series.
 __forceinline__ float decay_exp2(float exponent) {
-  const float power = fast_exp2(exponent);
-  return exponent <= 0.0f ? fminf(power, 1.0f) : power;
+  const float series = fmaf(fmaf(fmaf(0.0555041087f, exponent, 0.240226507f), exponent, float(M_LN2)), exponent, 1.0f);
+  return fabsf(exponent) < 0x1p-6f ? series : fast_exp2(exponent);
 }
 
 // exp(exponent), likewise: the exponent is a step times A.

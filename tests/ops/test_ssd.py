@@ -180,7 +180,7 @@ def test_inconsistent_arguments_are_refused(change, message):
         ssd_scan(**change(arguments([4])))
 
 
-def on_gpu(*sizes, every=1, variant=None, edit=lambda a: None, **options):
+def on_gpu(*sizes, tolerance=None, every=1, variant=None, edit=lambda a: None, **options):
     """Check every `every`-th head of a call against the benchmark's f64 scan."""
     torch = pytest.importorskip("torch")
     from benchmarks.families import ssd
@@ -191,7 +191,7 @@ def on_gpu(*sizes, every=1, variant=None, edit=lambda a: None, **options):
     heads = slice((a["x"].shape[2] - 1) % every, None, every)
     results = (ssd_scan.specialize(variant=variant) if variant else ssd_scan)(**a)
     assert all(result.isfinite().all() for result in results)
-    assert max(ssd.errors(results, ssd.exact(a, heads), heads)) <= ssd.TOLERANCE[a["x"].dtype]
+    assert max(ssd.errors(results, ssd.exact(a, heads), heads)) <= (tolerance or ssd.TOLERANCE[a["x"].dtype])
 
 
 @pytest.mark.gpu
@@ -209,7 +209,16 @@ def test_gated_packed_groups_are_accurate_on_the_gpu():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_million_tokens_stay_finite_and_accurate(dtype):
-    on_gpu(1, 2**20, 4, dtype=dtype, edit=lambda a: a["A"][:2].copy_(a["A"].new_tensor([0, -1e-3])))
+    on_gpu(1, 2**20, 4, dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rate", [0, -1e-3])
+def test_a_long_memory_does_not_drift_over_a_million_tokens(rate):
+    options = {"edit": lambda a: a["A"].fill_(rate)}
+    on_gpu(1, 2**20, 4, **options)
+    # A part's 2**11 chunks each round the f32 state and its decay, which walks at random. A biased decay gives 2e-5.
+    on_gpu(1, 2**20, 4, dtype="float32", tolerance=(2 * 2**11) ** 0.5 * 2**-24, **options)
 
 
 @pytest.mark.gpu
