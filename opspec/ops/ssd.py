@@ -14,7 +14,7 @@ from opspec.spec.domains import Offsets, Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.formats import bf16, f16, f32, i32, i64
 from opspec.spec.kernels import Kernel, TensorMap, Variant
-from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Maybe, Param, aligned, given
+from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Maybe, aligned, given
 
 BATCH = Dim("BATCH", fuzz_max=2)
 LENGTH = Dim("LENGTH", max=2**31 - 256, edges=(16, 64), fuzz_max=330)
@@ -94,10 +94,10 @@ def _teams(team: int) -> Size:
 def _hopper_kernel(team: int) -> Callable[[bool, Size], Kernel]:
     def kernel(output: bool, parts: Size) -> Kernel:
         stage = 128 * (2 * WIDTH + team * 64 * (1 + GATED) if output else WIDTH + team * 64)
-        slot, rest = team * (8704 if output else 512), team * 2048 + 1024  # as `Shared` in hopper_shared.cuh
-        slots = where((team == 1) & (4 * stage + 3 * slot + rest <= _HOPPER_SHARED), 3, 2)
-        stages = minimum((_HOPPER_SHARED - rest - slots * slot) // stage, 5)
-        shared = stages * stage + slots * slot + rest
+        # The rest of `Shared` in hopper_shared.cuh: two slots of `mix`, the tables and the barriers.
+        rest = (team * 16384 if output else 0) + (10240 if team == 1 else team * 3072) + 1024
+        stages = minimum((_HOPPER_SHARED - rest) // stage, 5)
+        shared = stages * stage + rest
         arrays = ("x", "B", "C", "z", "y") if output else ("x", "B")
         return Kernel(
             "ssd/hopper.cu.j2",
@@ -106,7 +106,7 @@ def _hopper_kernel(team: int) -> Callable[[bool, Size], Kernel]:
             shared=shared,
             min_blocks=1,
             define={"OUTPUT": output, "TEAM": team, "WIDTH": WIDTH}
-            | {"STAGES": stages, "SLOTS": slots, "SHARED_BYTES": shared},
+            | {"STAGES": stages, "SLOTS": 2, "SHARED_BYTES": shared},
             maps={f"{name.lower()}_map": TensorMap(name, box=(1, 64, 1, 64), swizzle=128) for name in arrays},
         )
 
@@ -122,12 +122,16 @@ def _hopper_variants() -> list[Variant]:
         & (BATCH * LENGTH > 0)
     )
     when = {team: usable & ((256 if team == 1 else 128) >= STATE_DIM) for team in (1, 2, 3)}
-    # The time that a chunk takes, in hundreds of cycles: a larger team takes longer, but less for each slice.
-    scan, summary = {1: 17, 2: 23, 3: 30}, {1: 8, 3: 12}
-    whole = {team: ceil_div(_teams(team), SM_COUNT) * time for team, time in scan.items()}
+    # Times, in hundreds of cycles. A larger team takes longer over a chunk, but less for each slice; and the last part
+    # starts by reading the summaries of all the others.
+    scan, summary, chunks = {1: 18, 2: 31, 3: 44}, {1: 10, 3: 23}, ceil_div(MEAN_LENGTH, 64)
+    whole = {team: ceil_div(_teams(team), SM_COUNT) * chunks * time for team, time in scan.items()}
     parts = {team: _parts(_teams(team), SM_COUNT) for team in summary}
-    split = {team: (scan[team] + summary[team]) // maximum(parts[team], 1) for team in summary}
-    split_pays = (parts[3] >= 2) & (split[3] < minimum(split[1], whole[1]))
+    split = {
+        team: chunks * (scan[team] + summary[team]) // maximum(parts[team], 1) + 20 * team * parts[team]
+        for team in summary
+    }
+    split_pays = (parts[3] >= 2) & (split[3] < minimum(split[1], whole[1], whole[2]))
     return [
         _chunked("hopper_split3", _hopper_kernel(3), when=when[3], prefer=split_pays, parts=parts[3]),
         _chunked("hopper_split", _hopper_kernel(1), when=when[1], prefer=parts[1] >= 2, parts=parts[1]),
@@ -237,7 +241,6 @@ _STEPS = Values(scales=(0.01, 4))
         (~PACKED | (BOUNDS > 1) | (LENGTH == 0), "cu_seqlens must hold a sequence for the tokens"),
     ],
     compare={"y": _error_bound(0), "final_state": _error_bound(1)},
-    params=[Param("OPT", range(8), default=3)],
     flops=4 * BATCH * LENGTH * HEADS * HEAD_DIM * STATE_DIM,
     example={"BATCH": 1, "LENGTH": 16384, "HEADS": 80, "HEAD_DIM": 64, "GROUPS": 1, "STATE_DIM": 128},
 )

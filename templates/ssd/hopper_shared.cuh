@@ -1,4 +1,5 @@
 {% include "lib/mma.cuh" %}
+{% include "lib/reduce.cuh" %}
 {% include "lib/tma.cuh" %}
 {% include "lib/wgmma.cuh" %}
 {% include "ssd/chunk.cuh" %}
@@ -34,15 +35,19 @@ struct alignas(16) TokenRow {
 struct MixTable { TokenRow level, step, reach; };
 struct ScanTable { TokenRow carry, weight; };
 
+// A table is a long chain of shuffles. So each slice has a warp for it, and a lone slice makes four chunks' at once.
+constexpr int TABLES_AT_ONCE = TEAM == 1 ? 4 : 1, MIX_TABLES = 2 * TABLES_AT_ONCE, SCAN_TABLES = TEAM == 1 ? 8 : SLOTS + 1;
+
 // Chunk c has stage c % STAGES for what TMA moves, and slot c % SLOTS for its `mix`. y replaces x in its tile.
 struct Shared {
   Stage stages[STAGES];
 {% if OUTPUT %}
   SquareTile mix[SLOTS][TEAM];
 {% endif %}
-  MixTable mix_tables[2][TEAM];
-  ScanTable scan_tables[SLOTS + 1][TEAM];
-  Mbarrier loaded[STAGES], mixed[SLOTS][TEAM], finished[SLOTS];
+  MixTable mix_tables[MIX_TABLES][TEAM];
+  ScanTable scan_tables[SCAN_TABLES][TEAM];
+  Mbarrier loaded[STAGES], slices_loaded[STAGES];  // B and C, which the mixer needs; x and z, which are needed later
+  Mbarrier mixed[SLOTS], finished[SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
 
@@ -54,12 +59,33 @@ __forceinline__ float2 split_weights(float first, float second) {
   return make_float2(__uint_as_float(high), __uint_as_float(pack2<T>(first - rounded.x, second - rounded.y)));
 }
 
-__forceinline__ uint32_t weigh(uint32_t inputs, float high, float low) {
-  uint32_t product;
-  asm("mul.rn.{{ T }}x2 %0, %1, %2;" : "=r"(product) : "r"(inputs), "r"(__float_as_uint(low)));
-  asm("fma.rn.{{ T }}x2 %0, %1, %2, %0;" : "+r"(product) : "r"(inputs), "r"(__float_as_uint(high)));
-  return product;
+using Operand = uint32_t[4][4];  // a warp's 16 channels of a chunk, as wgmma takes them from registers
+
+__forceinline__ void weigh(Operand& weighted, const Operand& inputs, const TokenRow& weights) {
+#pragma unroll
+  for (int block = 0; block < 4; ++block) {
+    const auto halves = weights.columns(block);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t product;
+      asm("mul.rn.{{ T }}x2 %0, %1, %2;" : "=r"(product) : "r"(inputs[block][i]), "r"(__float_as_uint(halves[2 * i + 1])));
+      asm("fma.rn.{{ T }}x2 %0, %1, %2, %0;" : "+r"(product) : "r"(inputs[block][i]), "r"(__float_as_uint(halves[2 * i])));
+      weighted[block][i] = product;
+    }
+  }
 }
+
+// A change in level as a multiple of 2^-10 and a small multiple of 2^-29, so that a chunk's sums of each are exact, and
+// rounded levels never rise and lift a decay above 1. Sums in f64 would do too, but they wait for the tensor cores.
+struct TwoParts {
+  float coarse, fine;
+
+  static __forceinline__ float round_to(float x, float step) { return __fsub_rn(__fadd_rn(x, 0x1.8p23f * step), 0x1.8p23f * step); }
+  __forceinline__ explicit TwoParts(float x) : coarse(round_to(x, 0x1p-10f)), fine(round_to(x - coarse, 0x1p-29f)) {}
+  __forceinline__ TwoParts(float coarse, float fine) : coarse(coarse), fine(fine) {}
+  __forceinline__ TwoParts operator+(TwoParts other) const { return {coarse + other.coarse, fine + other.fine}; }
+  __forceinline__ TwoParts prefix_sum() const { return {warp_prefix_sum(coarse), warp_prefix_sum(fine)}; }
+};
 
 // One warp fills a slice's tables, two tokens to a lane. The chunk has `tokens` tokens.
 __forceinline__ void fill_tables(MixTable& mix, ScanTable& scan, float2 steps, int tokens, float rate) {
@@ -67,8 +93,8 @@ __forceinline__ void fill_tables(MixTable& mix, ScanTable& scan, float2 steps, i
   const float step0 = token < tokens ? steps.x : 0.0f, step1 = token + 1 < tokens ? steps.y : 0.0f;
   const float change0 = token < tokens ? level_change(steps.x, rate) : 0.0f;
   const float change1 = token + 1 < tokens ? level_change(steps.y, rate) : 0.0f;
-  const double sum = running_sum<32>(double(change0) + change1);
-  const float level0 = sum - change1, level1 = sum;
+  const TwoParts second(change1), sum = (TwoParts(change0) + second).prefix_sum();
+  const float level0 = (sum.coarse - second.coarse) + (sum.fine - second.fine), level1 = sum.coarse + sum.fine;
   const float last = __shfl_sync(~0u, level1, 31), block_last = __shfl_sync(~0u, level1, lane | 7);
   const float2 weights = split_weights(fast_exp2(last - level0) * step0, fast_exp2(last - level1) * step1);
   scan.weight.set_pair(token, weights.x, weights.y);
@@ -127,5 +153,3 @@ __forceinline__ void arrive_warp(Mbarrier& barrier) {
   __syncwarp();
   if (elect_one()) barrier.arrive();
 }
-
-__forceinline__ void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
