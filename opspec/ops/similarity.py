@@ -25,6 +25,7 @@ ROWS, STEP = 128, 64  # a tile's rows, and the elements of each that one stage h
 LAYER_WARPS = 16
 MOST_SWEEPS = 8
 SHORTEST_OVERLAPPED = 1536  # with fewer tokens, three warps cannot prepare them as fast as the products use them
+SHORTEST_WIDE = 1536  # with shorter tokens the entropy loses more to a wide tile's exponentials than it saves in loads
 LONGEST_SYMMETRIC = 8192  # the entropy's symmetric tiles take 12 bytes of scratch for every 64 logits
 
 IS_F32 = T.among(f32)
@@ -52,6 +53,11 @@ class _Product:
     @property
     def panels(self) -> Size:
         return ceil_div(N, self.width)
+
+    @property
+    def margins(self) -> int:
+        """The bytes of one `Margins`."""
+        return 4 * (self.width + ROWS // 2)
 
     @property
     def triangle(self) -> Size:
@@ -151,9 +157,10 @@ def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
     sweeps = ceil_div(N, ROWS) if symmetric else minimum(product.panels, MOST_SWEEPS)
     slots = 2 * ceil_div(N, ROWS) - 1 if symmetric else sweeps
     items = product.triangle if symmetric else product.matrices * ceil_div(N, ROWS) * sweeps
+    prefer = N <= LONGEST_SYMMETRIC if symmetric else True
     kernels = [
         *([product.prepare()] if product.packed else []),
-        product.kernel("similarity/entropy.cu.j2", items, workspace=16 * 1024),
+        product.kernel("similarity/entropy.cu.j2", items, workspace=16 * 1024 + where(IS_F32, product.margins, 0)),
         Kernel("similarity/entropy_mean.cu.j2", grid=ceil_div(B * N, 32), block=(32, minimum(L, LAYER_WARPS))),
     ]
     return product.variant(
@@ -161,13 +168,13 @@ def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
         kernels,
         scratch={"partials": Tensor(f32, product.matrices, maximum(slots, 0), 3, N)},
         define={"SYMMETRIC": symmetric, "SWEEPS": sweeps, "SLOTS": slots, "NORMS": False, "LAYER_WARPS": LAYER_WARPS},
-        prefer=N <= LONGEST_SYMMETRIC if symmetric else True,
+        prefer=prefer if product.width == ROWS else (D >= SHORTEST_WIDE) & prefer,
     )
 
 
 def _cosine_variant(product: _Product, tma_store: bool) -> Variant:
     maps = {"out_map": TensorMap("out", box=(1, 64, 128 // T.size), swizzle=128)} if tma_store else {}
-    workspace = 64 * 64 * T.size + 8 * product.width
+    workspace = 64 * 64 * T.size + ceil_div(2 * product.margins, 1024) * 1024
     return product.variant(
         "_tma" if tma_store else "",
         [product.prepare(), product.kernel("similarity/cosine.cu.j2", product.triangle, workspace, **maps)],

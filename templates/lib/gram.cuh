@@ -94,6 +94,6 @@ struct NoSupplier {
   __forceinline__ void work(const volatile int&) const {}
 };
 
-struct NoOtherWork { __forceinline__ void operator()() const {} };
+struct NoOtherWork { __forceinline__ void operator()(int = 0) const {} };
 
 {% include "lib/gram_wgmma.cuh" if WGMMA else "lib/gram_mma.cuh" %}

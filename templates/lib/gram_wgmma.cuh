@@ -16,11 +16,10 @@ struct Gram {
 
   Shared& shared = *dynamic_shared<Shared>();
   const TensorMap& map;
-  const int steps, group = warpgroup_index();
+  const int row_length, group = warpgroup_index();
   uint32_t step = 0;
 
-  __forceinline__ Gram(const TensorMap& map, int, int row_length)
-      : map(map), steps((row_length + GRAM_STEP - 1) / GRAM_STEP) {}
+  __forceinline__ Gram(const TensorMap& map, int, int row_length) : map(map), row_length(row_length) {}
 
   template <class Workspace> __forceinline__ Workspace& workspace() const {
     static_assert(sizeof(Workspace) <= WORKSPACE, "WORKSPACE is too small");
@@ -64,7 +63,7 @@ struct Gram {
 
   __forceinline__ void load(const GramTile& tile) {
 #pragma unroll 1
-    for (int k = 0; k < steps * GRAM_STEP; k += GRAM_STEP, ++step) {
+    for (int k = 0; k < row_length; k += GRAM_STEP, ++step) {
       const int rows = tile.width() + (on_diagonal(tile) ? 0 : GRAM_ROWS);
       Mbarrier& full = shared.pipeline.acquire(step, rows * GRAM_STEP * sizeof(GramElement));
       GramStage& stage = shared.stages[step % STAGES];
@@ -90,7 +89,7 @@ struct Gram {
     wgmma_commit();
   }
 
-  // meanwhile() is called now and then while the tensor cores are busy.
+  // meanwhile(k) is called now and then while the tensor cores are busy, with how far along the rows they are.
   template <class Work = NoOtherWork>
   __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work meanwhile = {}) {
     // Left unset, the accumulators would count as live since the last tile, and its epilogue could not reuse them.
@@ -98,11 +97,11 @@ struct Gram {
     for (int i = 0; i < WIDTH / 2; ++i) d[i] = 0.0f;
 {% if SPLIT %}
 #pragma unroll 1
-    for (int k = 0; k < steps; k += 2) {
+    for (int k = 0; k < row_length; k += 2 * GRAM_STEP) {
       float run[WIDTH / 2];
       issue(run, tile, false);
       issue(run, tile, true);
-      meanwhile();
+      meanwhile(k);
       wgmma_wait<1>();
       shared.pipeline.release(step - 2);
       wgmma_wait<0>(run);
@@ -119,8 +118,8 @@ struct Gram {
         issue(sums, tile, true);
         wgmma_wait<1>();
         if (k > 0) shared.pipeline.release(step - 2);
-        meanwhile();
-      } while (++k < steps);
+        meanwhile(k);
+      } while ((k += GRAM_STEP) < row_length);
       wgmma_wait<0>(sums);
     };
     if (tile.corner) accumulate(reinterpret_cast<float(&)[GRAM_ROWS / 2]>(d));

@@ -5,6 +5,7 @@
 // The work comes in chunks of 32 columns. now() does them all. After later(), the logits wait in registers and each
 // call of advance() does one, so that the exponentials can be spread over the next tile's products.
 constexpr int SIDE = GRAM_ROWS, CHUNKS = SIDE / 32;
+constexpr int EARLY = SPLIT, WAITING = 16 * (CHUNKS - EARLY);  // split products leave room for one chunk fewer to wait
 
 struct WarpSpace {
   alignas(16) float transposed[32][20];  // a chunk's columns of 16 rows, padded against bank conflicts
@@ -16,15 +17,18 @@ struct Summariser {
   float* partials;
   const int tokens, slots, group;
   GramTile square = {};
-  float waiting[SIDE / 2] = {};  // the next chunk is always the first 16
+  float waiting[WAITING] = {};  // the next chunk is always the first 16
   int done = CHUNKS + 1;
   Moments rows[2], swept[2];  // this thread's part of its two rows: in this square, and in the sweep before it
 
   __forceinline__ bool mirrored() const { return SYMMETRIC && square.column > square.row; }
 
+  // Wide tiles also summarise the columns of a square on the diagonal, in vain: that halves their code.
+  __forceinline__ bool with_columns() const { return WIDTH > SIDE ? SYMMETRIC : mirrored(); }
+
   __forceinline__ void now(const float* logits, const GramTile& place) {
     start(logits, place);
-    if (mirrored()) {
+    if (with_columns()) {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) add<true>(logits + 16 * chunk, chunk);
     } else {
@@ -35,10 +39,11 @@ struct Summariser {
   }
 
   __forceinline__ void later(const float* logits, const GramTile& place) {
+    start(logits, place);
+    if constexpr (EARLY) add_either(logits, 0);
 #pragma unroll
-    for (int i = 0; i < SIDE / 2; ++i) waiting[i] = logits[i];
-    start(waiting, place);
-    done = 0;
+    for (int i = 0; i < WAITING; ++i) waiting[i] = logits[16 * EARLY + i];
+    done = EARLY;
   }
 
   __forceinline__ void advance() {
@@ -46,10 +51,9 @@ struct Summariser {
     if (done == CHUNKS) {
       publish();
     } else {
-      if (mirrored()) add<true>(waiting, done);
-      else add<false>(waiting, done);
+      add_either(waiting, done);
 #pragma unroll
-      for (int i = 16; i < SIDE / 2; ++i) waiting[i - 16] = waiting[i];
+      for (int i = 16; i < WAITING; ++i) waiting[i - 16] = waiting[i];
     }
     ++done;
   }
@@ -66,6 +70,11 @@ struct Summariser {
     for (int i = 4; i < SIDE / 2; ++i) tops[i % 4] = fmaxf(tops[i % 4], logits[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) rows[half] = {warp_max<4>(fmaxf(tops[2 * half], tops[2 * half + 1]))};
+  }
+
+  __forceinline__ void add_either(const float* logits, int chunk) {
+    if (with_columns()) add<true>(logits, chunk);
+    else add<false>(logits, chunk);
   }
 
   // Passing a chunk through shared memory gives each lane a whole column, which costs less than reducing across lanes.
