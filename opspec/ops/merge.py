@@ -14,41 +14,39 @@ from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import SM_COUNT, Dim, DType, Param, aligned
 
 B = Dim("B", fuzz_max=3)
-N = Dim("N", max=2**30, edges=(32, 64), fuzz_max=300)
-D = Dim("D", max=2**30, edges=(8, 128), fuzz_max=270)
+N = Dim("N", max=2**30, edges=(32, 64), fuzz_max=600)
+D = Dim("D", max=2**30, edges=(8, 128, 384), fuzz_max=400)
 CLUSTERS = Dim("num_clusters", min=1, max=2**30, fuzz_max=40)
 T = DType("T", f32, f16, bf16)
 MASS = DType("MASS", f32, f16, bf16)
 LABEL = DType("LABEL", i32, i64)
-WARPS = Param("WARPS", (1, 2, 4, 8), default=4)
-ROWS = Param("ROWS", (2, 4, 8), default=4)  # tokens that a warp loads at a time
-VECTORS = Param("VECTORS", (1, 2, 3), default=1)  # 16-byte loads that a lane makes from each
-CHUNK = Param("CHUNK", (8, 16, 32), default=16)  # tokens in a piece of a large cluster
-RANGE = Param("RANGE", (32, 128, 256), default=256)  # clusters that one block sorts
-SORT_WARPS = Param("SORT_WARPS", (8, 16, 32), default=32)
+WARPS = Param("WARPS", (2, 4, 8), default=2)
 
+CHUNK = 32  # tokens in a piece of a large cluster
+RANGE, SORT_WARPS = 256, 32  # the clusters that one block sorts, and its warps
 SLOTS = N // CHUNK
 WHOLE_VECTORS = (D * T.size % 16 == 0) & aligned("x", 16) & aligned("out", 16)
 
 
-def _slicing(width: Size, vectors: Size) -> dict[str, Size]:
-    """A warp takes a slice of the columns, of which each lane has `vectors` runs of `width`."""
-    return {"WIDTH": width, "RUNS": vectors, "SLICES": ceil_div(D, 32 * width * vectors)}
+def _slicing(width: Size, vectors: int, rows: int) -> dict[str, Size]:
+    """A warp takes a slice of the columns, `rows` tokens at a time. Each lane has `vectors` runs of `width`."""
+    return {"WIDTH": width, "RUNS": vectors, "ROWS": rows, "SLICES": ceil_div(D, 32 * width * vectors)}
 
 
-def _searched(name: str, width: Size, vectors: Size, when: Size) -> Variant:
-    slicing = _slicing(width, vectors)
+def _searched(name: str, width: Size, vectors: int, when: Size) -> Variant:
+    slicing = _slicing(width, vectors, 4)
     blocks = B * CLUSTERS * slicing["SLICES"]
-    kernel = Kernel("merge/search.cu.j2", grid=blocks, block=32 * WARPS)
+    kernel = Kernel("merge/search.cu.j2", grid=blocks, block=256, define={"SEARCHERS": 8})
     small = (N <= 1024) & (blocks * N <= 8192 * SM_COUNT)
-    return Variant(name, [kernel], when=when, prefer=small, define=slicing, params=[ROWS])
+    return Variant(name, [kernel], when=when, prefer=small, define=slicing)
 
 
-def _sorted(name: str, width: Size, vectors: Size, when: Size) -> Variant:
-    slicing = _slicing(width, vectors)
+def _sorted(name: str, width: Size, vectors: int, rows: int, when: Size, prefer: Size = True) -> Variant:
+    slicing = _slicing(width, vectors, rows)
     slices, ranges = slicing["SLICES"], ceil_div(CLUSTERS, RANGE)
+    sorting = {"RANGE": RANGE, "RANGES": ranges, "SORT_WARPS": SORT_WARPS}
     kernels = [
-        Kernel("merge/sort.cu.j2", grid=B * ranges, block=32 * SORT_WARPS, define={"RANGES": ranges}),
+        Kernel("merge/sort.cu.j2", grid=B * ranges, block=32 * SORT_WARPS, define=sorting),
         Kernel("merge/gather.cu.j2", grid=ceil_div(B * (SLOTS + CLUSTERS) * slices, WARPS), block=32 * WARPS),
     ]
     scratch = {
@@ -57,7 +55,8 @@ def _sorted(name: str, width: Size, vectors: Size, when: Size) -> Variant:
         "parts": Tensor(f32, B, SLOTS, slices, width * vectors + 1, 32),
         "arrivals": Tensor(i32, B, SLOTS, slices),
     }
-    return Variant(name, kernels, when=when, scratch=scratch, define=slicing | {"SLOTS": SLOTS}, params=[ROWS])
+    define = slicing | {"SLOTS": SLOTS, "CHUNK": CHUNK}
+    return Variant(name, kernels, when=when, prefer=prefer, scratch=scratch, define=define)
 
 
 def _weighted_means(x: np.ndarray, mass: np.ndarray, labels: np.ndarray, num_clusters: int) -> np.ndarray:
@@ -83,10 +82,11 @@ def _rounding_error(expected: np.ndarray, x: np.ndarray, **others: Any) -> np.nd
     },
     outputs={"out": Tensor(T, B, CLUSTERS, D)},
     variants=[
-        _searched("small", 16 // T.size, VECTORS, WHOLE_VECTORS),
-        _sorted("vectorised", 16 // T.size, VECTORS, WHOLE_VECTORS),
+        _searched("small", 16 // T.size, 1, WHOLE_VECTORS),
+        _sorted("wide", 16 // T.size, 3, 1, WHOLE_VECTORS, prefer=D * T.size > 512),
+        _sorted("vectorised", 16 // T.size, 1, 4, WHOLE_VECTORS),
         _searched("small_unaligned", 1, 4, True),
-        _sorted("portable", 1, 4, True),
+        _sorted("portable", 1, 4, 4, True),
     ],
     compare=Within(bound=_rounding_error),
     example={"B": 32, "N": 4096, "D": 768, "num_clusters": 1024},

@@ -31,8 +31,8 @@ _QUANT_INPUTS: dict[str, Argument] = {
 }
 
 
-def _variants(template: str, grid: tuple[Size, ...], whole_vectors: Size) -> list[Variant]:
-    kernels = [Kernel(template, grid=grid, block=BLOCK_DIM)]
+def _variants(template: str, grid: tuple[Size, ...], whole_vectors: Size, block: Param = BLOCK_DIM) -> list[Variant]:
+    kernels = [Kernel(template, grid=grid, block=block)]
     return [
         Variant("vectorised", kernels, when=whole_vectors, define={"ALIGNED": True}),
         Variant("portable", kernels, define={"ALIGNED": False}),
@@ -103,6 +103,7 @@ def fused_stack_transpose_quant(xs: Any, *, pow2: bool = False, eps: float = 0.0
         "quant/dequant.cu.j2",
         (BATCH * ROW_BLOCKS * COLUMN_BLOCKS,),
         (K % 8 == 0) & aligned("q", 8) & aligned("out", 16),
+        Param("BLOCK_DIM", BLOCK_DIM.values, default=512),
     ),
     compare=Exact(),
     example={"BATCH": 8, "M": 7168, "K": 4096},
