@@ -84,8 +84,11 @@ __forceinline__ float mma_emulated_term(uint32_t a, uint32_t b, float sum) {
   }
 }
 
+// Inlined into an unrolled tile product, it takes seconds to compile.
 template <typename Element>
-__forceinline__ void mma_emulated(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__noinline__ float4 mma_emulated_call(float4 sums, uint4 operand, uint32_t b0, uint32_t b1) {
+  float d[4] = {sums.x, sums.y, sums.z, sums.w};
+  const uint32_t a[4] = {operand.x, operand.y, operand.z, operand.w};
   const uint32_t lane = mma_lane();
 #pragma unroll 1
   for (int step = 0; step < 8; ++step) {
@@ -99,6 +102,13 @@ __forceinline__ void mma_emulated(float (&d)[4], const uint32_t (&a)[4], uint32_
 #pragma unroll
     for (int i = 0; i < 4; ++i) d[i] = mma_emulated_term<Element>(rows[i / 2], columns[i % 2], d[i]);
   }
+  return make_float4(d[0], d[1], d[2], d[3]);
+}
+
+template <typename Element>
+__forceinline__ void mma_emulated(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const float4 sums = mma_emulated_call<Element>(make_float4(d[0], d[1], d[2], d[3]), make_uint4(a[0], a[1], a[2], a[3]), b0, b1);
+  d[0] = sums.x, d[1] = sums.y, d[2] = sums.z, d[3] = sums.w;
 }
 #endif
 
