@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 
 @dataclass(frozen=True)
 class Contest:
@@ -35,3 +37,8 @@ class Case:
     prepare: Callable[[], Contest]
     bar: Bar | None = None
     clock: Literal["device", "host", "wall"] = "device"  # wall: host work that takes milliseconds
+
+
+def torch_peers(formula: Callable[..., object], *arguments: object) -> dict[str, Callable[[], object]]:
+    compiled = torch.compile(formula, dynamic=False)
+    return {"torch.compile": lambda: compiled(*arguments), "torch eager": lambda: formula(*arguments)}

@@ -36,7 +36,8 @@ def share_of_limit(row: Row, limits: dict[str, float]) -> tuple[str, float] | No
 
 def verdict(row: Row, limits: dict[str, float]) -> str:
     if not row["bar"]:
-        return ""
+        peer = best_peer(row)
+        return "over 10% slower than its peer: **missed**" if peer and row["time"] > 1.1 * peer[1] else ""
     against, bar, goal = (row["bar"][key] for key in ("against", "bar", "goal"))
     other = _floor(row, limits, against) if against in _LIMITS else row["peers"].get(against, row["facts"].get(against))
     if other is None:
@@ -48,6 +49,10 @@ def verdict(row: Row, limits: dict[str, float]) -> str:
     if bar < 1:
         return f"{1 / ratio:.2f} × the time of {against} (bar {1 / bar:.3g}, goal {1 / goal:.3g}): {outcome}"
     return f"{ratio:.2f} × {against} (bar {bar:g}, goal {goal:g}): {outcome}"
+
+
+def _megabytes(count: int | None) -> str:
+    return "" if count is None else f"{count / 1e6:,.0f}" if count >= 1e7 else f"{count / 1e6:.1f}"
 
 
 def _time(microseconds: float) -> str:
@@ -64,6 +69,7 @@ def cells(row: Row, limits: dict[str, float]) -> list[str]:
         "" if peer is None else f"{peer[0]} {_time(peer[1])}",
         f"**{speed}, slower**" if peer is not None and peer[1] < row["time"] else speed,
         "" if share is None else f"{share[1]:.0%} of {share[0]}",
+        _megabytes(row["memory"]),
         verdict(row, limits),
     ]
 
@@ -86,18 +92,17 @@ def _headlines(results: dict[str, Any]) -> list[Row]:
 def sections(results: dict[str, Any]) -> dict[Path, str]:
     limits, machine = results["limits"], dict(results["machine"])
     card, date = machine.pop("card"), machine.pop("date")
-    header = ["Op", "Case", "opspec, µs", "Best peer, µs", "Speed-up", "Card's limit", "Bar"]
+    header = ["Op", "Case", "opspec, µs", "Best peer, µs", "Speed-up", "Card's limit", "Memory, MB", "Bar"]
     versions = ", ".join(f"{name} {version}" for name, version in machine.items())
     measured = (
         f"Measured on {date} on one {card}, with {versions}. In the same run a copy moved {limits['copy'] / 1e6:.2f} "
         f"TB/s, reads plus writes, and a bf16 product reached {limits['tensor'] / 1e6:.0f} TFLOP/s. "
         f"The f32 peak, from the card's clock, is {limits['f32'] / 1e6:.0f} TFLOP/s."
     )
-    headlines = _table(header[:-1], [cells(row, limits)[:-1] for row in _headlines(results)])
+    headlines = _table(header[:-2], [cells(row, limits)[:-2] for row in _headlines(results)])
+    table = _table(header, [cells(row, limits) for row in results["cases"]])
     return {
-        ROOT
-        / "docs"
-        / "performance.md": f"{measured}\n\n{_table(header, [cells(row, limits) for row in results['cases']])}",
+        ROOT / "docs/performance.md": f"{measured}\n\n{table}",
         ROOT / "README.md": f"On one {card}:\n\n{headlines}",
     }
 

@@ -22,7 +22,7 @@ from benchmarks import families, report, timing
 from benchmarks.cases import Case
 from opspec.codegen import nvrtc
 
-_ORDER = ("quant", "dispatch", "similarity", "merge", "ssd", "mamba", "attention")
+_ORDER = ("quant", "dispatch", "similarity", "merge", "quickmerge", "ssd", "mamba", "attention")
 
 
 def all_cases(only: list[str]) -> list[Case]:
@@ -42,7 +42,7 @@ def measure(case: Case) -> dict[str, Any]:
     contest.check()
     functions = {"opspec": contest.ours, **contest.peers}
     if case.clock == "device":
-        times = {name: timing.device_time(function) for name, function in functions.items()}
+        times = timing.device_times(functions)
     else:
         times = (timing.host_times if case.clock == "host" else timing.wall_times)(functions)
     return {
@@ -52,6 +52,7 @@ def measure(case: Case) -> dict[str, Any]:
         "clock": case.clock,
         "time": times.pop("opspec"),
         "peers": times,
+        "memory": timing.peak_memory(contest.ours) if case.clock == "device" else None,
         "bytes": contest.bytes_moved,
         "flops": contest.flops,
         "unit": contest.unit,
@@ -67,7 +68,7 @@ def machine() -> dict[str, str]:
         "torch": torch.__version__,
     }
     found["NVRTC"] = ".".join(map(str, nvrtc.version()))
-    for package in ("triton", "mamba_ssm", "fla-core", "scipy"):
+    for package in ("triton", "mamba_ssm", "scipy"):
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -37,6 +37,23 @@ def device_time(function: Callable[[], object], repeats: int = 25, seconds: floa
     return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
+def device_times(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """`device_time` for each function. Those near the best take three turns, so that drift touches them alike."""
+    samples = {name: [device_time(function)] for name, function in functions.items()}
+    close = [name for name, (time,) in samples.items() if time < min(2 * min(samples.values())[0], 1000)]
+    for name in 2 * close:
+        samples[name].append(device_time(functions[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_memory(function: Callable[[], object]) -> int:
+    """The most bytes that a call holds on the device at once: its outputs and its scratch."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def host_times(
     functions: Mapping[str, Callable[[], object]], calls: int = 200, rounds: int = 40, seconds: float = 0.2
 ) -> dict[str, float]:

@@ -4,8 +4,7 @@ import functools
 
 import torch
 
-from benchmarks.cases import Bar, Case, Contest
-from benchmarks.families.merge import _compiled
+from benchmarks.cases import Bar, Case, Contest, torch_peers
 from opspec import ops
 from opspec.ops.attention_report import FIELDS
 
@@ -61,10 +60,11 @@ def _compare(dtype: torch.dtype, *sizes: int) -> Contest:
         expected = _torch_figures(*(array[-8:] for array in arrays), sums=torch.float64)
         torch.testing.assert_close(ours, expected.cpu(), rtol=1e-8, atol=0)
 
+    compiled = torch.compile(_torch_figures, dynamic=False)
     return Contest(
         ours=lambda: ops.compare_attention(*arrays, TOP_K),
         check=check,
-        peers={name: lambda peer=peer: peer().cpu() for name, peer in _compiled(_torch_figures, *arrays).items()},
+        peers={"torch.compile": lambda: compiled(*arrays).cpu()},
         bytes_moved=sum(array.nbytes for array in arrays),
     )
 
@@ -84,7 +84,7 @@ def _stage(name: str, dtype: torch.dtype, heads: int, _: int, tokens: int, width
         torch.testing.assert_close(ours()[-8:], expected[:, 0], rtol=2e-7, atol=1e-13)
 
     moved = sum(array.nbytes for array in (first, *others, ours()))
-    return Contest(ours=ours, check=check, peers=_compiled(formula, first, *others), bytes_moved=moved)
+    return Contest(ours=ours, check=check, peers=torch_peers(formula, first, *others), bytes_moved=moved)
 
 
 # The kind of case, the dtype, and then heads, queries per head, tokens and width.

@@ -2,12 +2,11 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from benchmarks.cases import Bar, Case, Contest
+from benchmarks.cases import Bar, Case, Contest, torch_peers
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -15,13 +14,7 @@ NAMES = {F32: "f32", BF16: "bf16"}
 TEMPERATURE = 0.5
 
 
-def _compiled(function: Callable[..., torch.Tensor], *arguments: object) -> dict[str, Callable[[], object]]:
-    torch._dynamo.reset_code(function.__code__)  # each shape gets its own kernels, however many shapes there are
-    compiled = torch.compile(function, dynamic=False)
-    return {"torch.compile": lambda: compiled(*arguments), "torch eager": lambda: function(*arguments)}
-
-
-def _torch_merge(x: torch.Tensor, mass: torch.Tensor, labels: torch.Tensor, clusters: int) -> torch.Tensor:
+def torch_merge(x: torch.Tensor, mass: torch.Tensor, labels: torch.Tensor, clusters: int) -> torch.Tensor:
     batch, _, width = x.shape
     index = labels[..., None]
     sums = mass.new_zeros(batch, clusters, width).scatter_add(1, index.expand_as(x), mass[..., None] * x)
@@ -39,18 +32,18 @@ def _merge(shape: tuple[int, int, int], clusters: int, dtype: torch.dtype, skew:
     def check() -> None:
         merged = ops.saliency_merge(x, mass, labels, clusters)
         for rows in torch.arange(len(x), device="cuda").split(8):
-            expected = _torch_merge(x[rows].double(), mass[rows].double(), labels[rows], clusters)
+            expected = torch_merge(x[rows].double(), mass[rows].double(), labels[rows], clusters)
             torch.testing.assert_close(merged[rows].double(), expected, rtol=torch.finfo(dtype).eps, atol=2e-6)
 
     return Contest(
         ours=lambda: ops.saliency_merge(x, mass, labels, clusters),
         check=check,
-        peers=_compiled(_torch_merge, x, mass, labels, clusters),
+        peers=torch_peers(torch_merge, x, mass, labels, clusters),
         bytes_moved=x.nbytes + mass.nbytes + labels.nbytes + x.nbytes // shape[1] * clusters,
     )
 
 
-def _scipy_labels(similarity: torch.Tensor, clusters: int) -> torch.Tensor:
+def scipy_labels(similarity: torch.Tensor, clusters: int) -> torch.Tensor:
     from scipy.cluster.hierarchy import fcluster, linkage
     from scipy.spatial.distance import squareform
 
@@ -67,7 +60,7 @@ def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     similarity = x @ x.mT
 
     def check() -> None:
-        ours, theirs = ops.average_linkage(similarity, clusters), _scipy_labels(similarity, clusters)
+        ours, theirs = ops.average_linkage(similarity, clusters), scipy_labels(similarity, clusters)
         assert torch.equal(ours[:, :, None] == ours[:, None], theirs[:, :, None] == theirs[:, None])
 
     if not importlib.util.find_spec("scipy"):
@@ -75,7 +68,7 @@ def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     return Contest(
         ours=lambda: ops.average_linkage(similarity, clusters),
         check=check,
-        peers={"SciPy": lambda: _scipy_labels(similarity, clusters)},
+        peers={"SciPy": lambda: scipy_labels(similarity, clusters)},
         bytes_moved=similarity.nbytes // 2 + 4 * batch * tokens,
     )
 
@@ -102,7 +95,7 @@ def _gumbel(name: str, shape: tuple[int, int]) -> Contest:
     return Contest(
         ours=lambda: op(saliency, TEMPERATURE),
         check=check,
-        peers=_compiled(_torch_logits if name == "gumbel_logits" else _torch_softmax, saliency),
+        peers=torch_peers(_torch_logits if name == "gumbel_logits" else _torch_softmax, saliency),
         bytes_moved=2 * saliency.nbytes,
     )
 

@@ -17,12 +17,12 @@ CHECKED_ROWS = 2048  # at a time
 Kind = Literal["headline", "small", "ragged", "large"]
 
 
-def _torch_entropy(x: torch.Tensor) -> torch.Tensor:
+def torch_entropy(x: torch.Tensor) -> torch.Tensor:
     log_p = torch.log_softmax((x @ x.mT).float() * x.shape[-1] ** -0.5, dim=-1)
     return -(log_p.exp() * log_p).sum(dim=-1).mean(dim=0)
 
 
-def _torch_cosine(x: torch.Tensor) -> torch.Tensor:
+def torch_cosine(x: torch.Tensor) -> torch.Tensor:
     norms = torch.linalg.vector_norm(x, dim=-1, dtype=F32)
     return ((x @ x.mT) / (norms[:, :, None] * norms[:, None, :] + 1e-8)).to(x.dtype)
 
@@ -56,7 +56,7 @@ def _entropy(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
         if not facts["largest error"] <= ENTROPY_ERROR[dtype]:
             raise AssertionError(f"the entropy is off by {facts['largest error']}")
 
-    peers = {"torch.compile": functools.partial(torch.compile(_torch_entropy), x)}
+    peers = {"torch.compile": functools.partial(torch.compile(torch_entropy), x)}
     moved = x.nbytes + 4 * shape[1] * shape[2]
     return Contest(lambda: ops.attention_entropy(x), check, peers, moved, _products(x), facts=facts)
 
@@ -77,7 +77,7 @@ def _cosine(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
 
     peers = {
         "torch.compile": functools.partial(torch.compile(_torch_cosine_normalised_first), x),
-        "torch.compile, dividing last": functools.partial(torch.compile(_torch_cosine), x),
+        "torch.compile, dividing last": functools.partial(torch.compile(torch_cosine), x),
     }
     moved = x.nbytes + x.nbytes // shape[2] * shape[1]
     return Contest(lambda: ops.cosine_similarity(x), check, peers, moved, _products(x), facts=facts)

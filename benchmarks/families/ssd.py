@@ -120,7 +120,7 @@ def _contest(*sizes: int, **options: Any) -> Contest:
     results = ssd_scan(**a)
     arrays = (*results, *(array for array in a.values() if isinstance(array, torch.Tensor)))
     return Contest(
-        ours=replayed(partial(ssd_scan, **a)),
+        ours=partial(ssd_scan, **a),
         check=check,
         peers={} if peer is None else {"mamba_ssm": replayed(peer)},
         bytes_moved=sum(array.nbytes for array in arrays),
@@ -151,4 +151,6 @@ CASES = [
     ),
     Case("ssd_scan", "bf16, batch 10, L 16384, H 80", "large", partial(_contest, 10, 16384)),
     Case("ssd_scan", "bf16, batch 1, L 16384, H 24", "extra", partial(_contest, 1, 16384, 24)),
+    Case("ssd_scan", "bf16, batch 4, L 4096, H 320, P 16, N 16", "extra", partial(_contest, 4, 4096, 320, 16, 16)),
+    Case("ssd_scan", "bf16, batch 4, L 4096, H 20, P 256, N 256", "extra", partial(_contest, 4, 4096, 20, 256, 256)),
 ]
