@@ -47,7 +47,7 @@ __forceinline__ uint64_t top_k_cutoff(const float* logits, uint32_t tokens, cons
   });
   constexpr int WARPS = THREADS / 32;
   const uint32_t lane = threadIdx.x % 32;
-  return merit_of_best(k, [&](auto visit) {
+  const uint64_t cutoff = merit_of_best(k, [&](auto visit) {
     for (uint32_t first = threadIdx.x / 32; first < runs; first += THREADS) {
       const uint32_t run = first + lane * WARPS;
       uint32_t chosen = __ballot_sync(~0u, run < runs && merit(peaks[run], run) >= run_cutoff);
@@ -62,4 +62,7 @@ __forceinline__ uint64_t top_k_cutoff(const float* logits, uint32_t tokens, cons
       }
     }
   });
+  // A search that ends early may leave the cutoff below the peak of a run that it never read. The runs' own cutoff
+  // keeps those out, once it names the last token of its run in place of the run.
+  return max(cutoff, merit(run_cutoff >> 32, ~uint32_t(run_cutoff) * RUN + (RUN - 1)));
 }

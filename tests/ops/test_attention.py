@@ -145,6 +145,15 @@ def test_top_k_agrees_with_sorting(levels, k):
     assert agreement(raw, decoded, k) == agreement_by_sorting(raw, decoded, k)
 
 
+@pytest.mark.parametrize(
+    ("leaders", "k"),
+    [({0: 3, 300: 2.5}, 1), ({0: 2.5, 300: 3}, 1), ({255: 3, 256: 3}, 1), ({0: 9, 511: 3, 512: 3, 999: 3}, 2)],
+)
+def test_runners_up_in_stretches_that_are_never_read_stay_out_of_the_top_k(leaders, k):
+    logits = [leaders.get(token, 0) for token in range(1000)]
+    assert agreement(logits, logits, k) == 1
+
+
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_compare_attention_names_the_argument_that_is_not_finite(name, value, word):
