@@ -35,8 +35,7 @@ def count() -> int:
 def current_ordinal() -> int:
     """The device of this thread's context, or the first."""
     _require_driver()
-    status, device = driver.bindings().cuCtxGetDevice()
-    return 0 if status else int(device)
+    return int(driver.call("cuCtxGetDevice")) if int(driver.call("cuCtxGetCurrent")) else 0
 
 
 def holder_of(address: int) -> int:

@@ -35,6 +35,7 @@ class FakeDriver:
             ),
             "cuDevicePrimaryCtxRetain": lambda ordinal: (100 + ordinal,),
             "cuCtxGetCurrent": lambda: (self.context,),
+            "cuCtxGetDevice": lambda: (self.context - 100,),
             "cuCtxSetCurrent": lambda context: setattr(self.thread, "context", context) or (),
             "cuFuncGetAttribute": lambda *_: (4,),
             "cuFuncSetAttribute": lambda *_: (),
