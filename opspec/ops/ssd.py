@@ -132,12 +132,16 @@ def _hopper_variants() -> list[Variant]:
         for team in summary
     }
     split_pays = (parts[3] >= 2) & (split[3] < minimum(split[1], whole[1], whole[2]))
+    wide_enough = (HEAD_DIM > 16) | (STATE_DIM > 32)  # a smaller state is mostly padding here, and mma.sync wins
     return [
-        _chunked("hopper_split3", _hopper_kernel(3), when=when[3], prefer=split_pays, parts=parts[3]),
-        _chunked("hopper_split", _hopper_kernel(1), when=when[1], prefer=parts[1] >= 2, parts=parts[1]),
-        _chunked("hopper3", _hopper_kernel(3), when=when[3], prefer=whole[3] < minimum(whole[1], whole[2])),
-        _chunked("hopper2", _hopper_kernel(2), when=when[2], prefer=whole[2] < whole[1]),
-        _chunked("hopper", _hopper_kernel(1), when=when[1]),
+        _chunked(name, _hopper_kernel(team), when=when[team], prefer=wide_enough & prefer, parts=count)
+        for name, team, count, prefer in (
+            ("hopper_split3", 3, parts[3], split_pays),
+            ("hopper_split", 1, parts[1], parts[1] >= 2),
+            ("hopper3", 3, None, whole[3] < minimum(whole[1], whole[2])),
+            ("hopper2", 2, None, whole[2] < whole[1]),
+            ("hopper", 1, None, True),
+        )
     ]
 
 

@@ -47,7 +47,7 @@ struct Shared {
   MixTable mix_tables[MIX_TABLES][TEAM];
   ScanTable scan_tables[SCAN_TABLES][TEAM];
   Mbarrier loaded[STAGES], slices_loaded[STAGES];  // B and C, which the mixer needs; x and z, which are needed later
-  Mbarrier mixed[SLOTS], finished[SLOTS];
+  Mbarrier mixed[SLOTS], finished[SLOTS];  // every thread arrives: compute-sanitizer lets no lane speak for its warp
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
 
@@ -147,9 +147,4 @@ template <class Tile> __forceinline__ void clear_rows(Tile& tile, int first) {
 #pragma unroll
     for (int panel = 0; panel < tile.PANELS; ++panel) reinterpret_cast<uint4*>(tile.panels[panel])[piece] = uint4{};
   }
-}
-
-__forceinline__ void arrive_warp(Mbarrier& barrier) {
-  __syncwarp();
-  if (elect_one()) barrier.arrive();
 }
