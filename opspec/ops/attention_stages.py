@@ -134,7 +134,7 @@ def _row_variant(name: str, threads: int, items: int, prefer: Size = True) -> Va
     variants=[
         _row_variant("many_short", 32, 8, prefer=BATCH >= 8 * SM_COUNT),
         _row_variant("short", 128, 4),
-        _row_variant("many_medium", 128, 16, prefer=BATCH >= 2 * SM_COUNT),
+        _row_variant("many_medium", 128, 16, prefer=(LONG_T <= 1024) | (BATCH >= 2 * SM_COUNT)),
         _row_variant("medium", 512, 16),
         _row_variant("long", 1024, 32, prefer=4 * BATCH >= SM_COUNT),
         Variant(

@@ -157,7 +157,10 @@ def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
     sweeps = ceil_div(N, ROWS) if symmetric else minimum(product.panels, MOST_SWEEPS)
     slots = 2 * ceil_div(N, ROWS) - 1 if symmetric else sweeps
     items = product.triangle if symmetric else product.matrices * ceil_div(N, ROWS) * sweeps
-    prefer = N <= LONGEST_SYMMETRIC if symmetric else True
+    busy = (
+        2 * product.matrices * ceil_div(N, ROWS) * ceil_div(N, ROWS) > 3 * SM_COUNT
+    )  # or skipping tiles saves no time
+    prefer = busy & (N <= LONGEST_SYMMETRIC) if symmetric else True
     kernels = [
         *([product.prepare()] if product.packed else []),
         product.kernel("similarity/entropy.cu.j2", items, workspace=16 * 1024 + where(IS_F32, product.margins, 0)),

@@ -87,11 +87,11 @@ struct SquareWalk {
 // A barrier for the four warps of one group.
 __forceinline__ void group_sync(int group) { named_barrier_sync(1 + group, GROUP_THREADS); }
 
-// A supplier produces the operand during the kernel. Spare warps call work(wanted), where `wanted` is the matrix that
-// this block has reached, and await(matrix) returns once that matrix may be read. Only WGMMA has spare warps.
+// A supplier produces the operand during the kernel. Spare warps call work(), and await(matrix) returns once that
+// matrix may be read. Only WGMMA has spare warps.
 struct NoSupplier {
   __forceinline__ void await(int) const {}
-  __forceinline__ void work(const volatile int&) const {}
+  __forceinline__ void work() const {}
 };
 
 struct NoOtherWork { __forceinline__ void operator()(int = 0) const {} };

@@ -11,7 +11,6 @@ struct Gram {
     GramStage stages[STAGES];
     uint8_t workspaces[2][WORKSPACE];
     Pipeline<STAGES> pipeline;
-    volatile int wanted;
   };
 
   Shared& shared = *dynamic_shared<Shared>();
@@ -33,20 +32,17 @@ struct Gram {
     if (threadIdx.x == 2 * GROUP_THREADS) {
       tma_prefetch_map(map);
       shared.pipeline.init(8);
-      shared.wanted = 0;
     }
     __syncthreads();
     if (group == 2) {
       shrink_registers<SUPPLIED ? 56 : 40>();
       if (threadIdx.x >= 2 * GROUP_THREADS + 32) {
-        supplier.work(shared.wanted);
+        supplier.work();
       } else if (threadIdx.x == 2 * GROUP_THREADS) {
         walk([&](const GramTile& tile) {
-          if constexpr (SUPPLIED) shared.wanted = tile.matrix;
           supplier.await(tile.matrix);
           load(tile);
         });
-        shared.wanted = INT_MAX;
       }
     } else {
       grow_registers<SUPPLIED ? 224 : 232>();

@@ -23,10 +23,18 @@ struct Summariser {
 
   __forceinline__ bool mirrored() const { return SYMMETRIC && square.column > square.row; }
 
+  // Wide tiles also summarise the columns of a square on the diagonal, in vain: that halves their code.
+  __forceinline__ bool with_columns() const { return WIDTH > SIDE ? SYMMETRIC : mirrored(); }
+
   __forceinline__ void now(const float* logits, const GramTile& place) {
     start(logits, place);
+    if (with_columns()) {
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) add_either(logits + 16 * chunk, chunk);
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<true>(logits + 16 * chunk, chunk);
+    } else {
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<false>(logits + 16 * chunk, chunk);
+    }
     publish();
   }
 
@@ -65,7 +73,7 @@ struct Summariser {
   }
 
   __forceinline__ void add_either(const float* logits, int chunk) {
-    if (mirrored()) add<true>(logits, chunk);
+    if (with_columns()) add<true>(logits, chunk);
     else add<false>(logits, chunk);
   }
 

@@ -1,8 +1,7 @@
 {% if OVERLAPPED %}
 {% include "lib/handoff.cuh" %}
 {% include "similarity/tokens.cuh" %}
-// Prepares tokens on the warps that the products leave idle, a few matrices ahead of them. That hides a pass over
-// memory, and what it reads or writes is still in L2 when the products want it.
+// Prepares tokens on the warps that the products leave idle, ahead of them, which hides a pass over memory.
 //
 // Warps claim batches of tokens in order, from a counter. So a block only ever waits for tokens that a running warp
 // holds, or that its own warps will claim: it needs no other block to be resident.
@@ -20,14 +19,13 @@ struct Supplier {
     if constexpr (PACKED) fence_proxy_async_global();
   }
 
-  __forceinline__ void work(const volatile int& wanted) const {
+  __forceinline__ void work() const {
     const int lane = threadIdx.x % 32;
     const auto claim = [&] { return lane == 0 ? atomicAdd(progress + matrices, 1u) : 0u; };
     for (uint32_t next = claim();;) {
       const uint32_t batch = __shfl_sync(~0u, next, 0);
       const int matrix = head + batch / batches(), token = batch % batches() * BATCH + lane / LANES;
       if (matrix >= matrices) return;
-      while (matrix - head > wanted) __nanosleep(200);
       next = claim();
       tokens.prepare<LANES, 6>(int64_t(matrix) * count + token, token < count);
       __syncwarp();
