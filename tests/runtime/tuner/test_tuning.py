@@ -12,6 +12,8 @@ from opspec.runtime.call import check_call
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.program import Selector
 from opspec.runtime.tuner import search
+from opspec.testing import Case
+from opspec.testing.targets import library
 from tests.commands import ROOT, build, command
 
 N = Dim("N")
@@ -202,3 +204,17 @@ def test_bench_times_what_tune_saved():
     assert timed["shares"]["copy"] == pytest.approx(
         timed["bytes"] / timed["microseconds"] * 1e6 / report["limits"]["copy"]
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_shipped_entry_is_chosen_for_a_call_in_its_size_class():
+    ops, entries = {op.__name__: op for op in library()}, tuning.load(tuning.DEFAULTS)
+    assert entries
+    for entry in entries:
+        op = ops[entry.op]._declaration
+        sizes = {name: most for name, (_, most) in entry.sizes.items()}
+        arguments = Case(None, entry.choices, sizes).arguments(ops[entry.op])
+        call = check_call(op, {name: arguments[name] for name in op.inputs})
+        values = call.values | {"SM_COUNT": entry.multiprocessors}
+        plan = Selector(op, {}).select(call.match.choices, entry.arch, values).program.plan
+        assert plan.tuned and plan.variant == entry.use["variant"], entry
