@@ -208,7 +208,8 @@ _VECTORS = _whole_vectors(D, "query", "raw_keys", "decoded_keys") & _whole_vecto
         "raw_values": Tensor(F, BATCH, T, DV),
         "decoded_values": Tensor(F, BATCH, T, DV),
         "query": Tensor(F, BATCH, G, D),
-        "top_k": Scalar(i64, values=Values(-1, 300)),
+        # Often smaller than the number of runs, since only then are some runs left unread.
+        "top_k": Scalar(i64, values=Values(-1, 300, shape=lambda k, rng, _: k >> int(rng.integers(2)) * 7)),
     },
     outputs={"figures": Tensor(f64, BATCH, G, 9)},
     variants=[
