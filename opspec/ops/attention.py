@@ -4,7 +4,6 @@ Leading axes are batch axes. Sums are in f64 and in a fixed order, and each stag
 """
 
 import math
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -21,6 +20,7 @@ from opspec.ops.attention_stages import (
     scaled_dots,
     weighted_values,
 )
+from opspec.ops.composition import on_behalf
 from opspec.runtime import scalars
 from opspec.runtime.readback import allowing_f64, as_single_rows, fetch, obstacle_to_waiting, shape_of
 
@@ -30,7 +30,7 @@ def attention_logits(query: Any, keys: Any, *, check_finite: bool = True) -> Any
 
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
-    return _on_behalf("attention_logits", _stage, scaled_dots, check_finite, query=query, keys=keys)
+    return on_behalf("attention_logits", _stage, scaled_dots, check_finite, query=query, keys=keys)
 
 
 def softmax(logits: Any, *, check_finite: bool = True) -> Any:
@@ -38,7 +38,7 @@ def softmax(logits: Any, *, check_finite: bool = True) -> Any:
 
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
-    return _on_behalf("softmax", _stage, normalised_exponentials, check_finite, logits=logits)
+    return on_behalf("softmax", _stage, normalised_exponentials, check_finite, logits=logits)
 
 
 def value_aggregation(probabilities: Any, values: Any, *, check_finite: bool = True) -> Any:
@@ -47,7 +47,7 @@ def value_aggregation(probabilities: Any, values: Any, *, check_finite: bool = T
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
     inputs = {"probabilities": probabilities, "values": values}
-    return _on_behalf("value_aggregation", _stage, weighted_values, check_finite, **inputs)
+    return on_behalf("value_aggregation", _stage, weighted_values, check_finite, **inputs)
 
 
 def compare_attention(
@@ -60,17 +60,8 @@ def compare_attention(
     """
     keys = {"raw_keys": raw_keys, "decoded_keys": decoded_keys}
     values = {"raw_values": raw_values, "decoded_values": decoded_values}
-    report: AttentionReport = _on_behalf("compare_attention", _compare, top_k, query=query, **keys, **values)
+    report: AttentionReport = on_behalf("compare_attention", _compare, top_k, query=query, **keys, **values)
     return report
-
-
-def _on_behalf(name: str, function: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
-    """Call `function`, and have its complaints name the function that the user called in place of a declared op."""
-    try:
-        return function(*args, **inputs)
-    except ArgumentError as error:
-        first, _, rest = str(error).partition(": ")
-        raise ArgumentError(f"{name}: {rest if first.isidentifier() else error}") from None
 
 
 def _stage(stage: Operation[...], check_finite: bool, **inputs: Any) -> Any:

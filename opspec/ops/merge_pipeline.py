@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
+from opspec.ops.composition import on_behalf
 from opspec.ops.gumbel import gumbel_softmax
 from opspec.ops.linkage import average_linkage
 from opspec.ops.merge import saliency_merge
@@ -80,6 +81,11 @@ def quickmerge(
     sequence's lowest gives 1 and its highest 0. With `π = gumbel_softmax(s, temperature)`, a token's mass is
     `π s + (1 - π) epsilon`. The clusters are `average_linkage` of `cosine_similarity`. Nothing waits for the device.
     """
+    results: tuple[Any, Any] = on_behalf("quickmerge", _run_stages, x, num_clusters, temperature, epsilon, seed)
+    return results
+
+
+def _run_stages(x: Any, num_clusters: int, temperature: float, epsilon: float, seed: int | None) -> tuple[Any, Any]:
     saliency = token_saliency(attention_entropy(x))
     mass = token_mass(saliency, gumbel_softmax(saliency, temperature, seed=seed), epsilon)
     tokens = last_layer(x) if not hasattr(x, "__getitem__") else x[-1] if len(x.shape) == 4 else x

@@ -64,7 +64,7 @@ def test_an_array_that_cannot_be_indexed_gives_the_same_result():
 
 @pytest.mark.parametrize(("name", "value"), [("num_clusters", 13), ("temperature", 0), ("epsilon", -1), ("x", [1.0])])
 def test_a_bad_argument_is_named(name, value):
-    with pytest.raises(ArgumentError, match=rf"\b{name}\b"):
+    with pytest.raises(ArgumentError, match=rf"^quickmerge: .*\b{name}\b"):
         quickmerge(**{"x": layers(), "num_clusters": 3, name: value})
 
 

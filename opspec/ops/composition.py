@@ -1,0 +1,15 @@
+"""For the library's functions that are made of several ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opspec.errors import ArgumentError
+
+
+def on_behalf(name: str, function: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    """Call `function`, and have its complaints name the function that the user called in place of a declared op."""
+    try:
+        return function(*args, **inputs)
+    except ArgumentError as error:
+        first, _, rest = str(error).partition(": ")
+        raise ArgumentError(f"{name}: {rest if first.isidentifier() else error}") from None
