@@ -53,7 +53,9 @@ def draw(picture: Image.Image, entropy: np.ndarray, labels: np.ndarray) -> Figur
     for panel, title in zip(panels, titles, strict=True):
         panel.imshow(picture if panel is panels[0] else picture.convert("L").convert("RGB"), extent=extent)
         panel.set(title=title, xticks=[], yticks=[])
-    figure.colorbar(panels[1].imshow(saliency, extent=extent, cmap="inferno", alpha=0.65, vmin=0, vmax=1), shrink=0.8)
+    brightest = np.quantile(saliency, 0.97)  # a few tokens of huge norm would leave all the others dark
+    shades = panels[1].imshow(saliency, extent=extent, cmap="inferno", alpha=0.65, vmin=0, vmax=brightest)
+    figure.colorbar(shades, shrink=0.8, extend="max")
     panels[2].imshow(colormaps["hsv"](labels * 0.618 % 1), extent=extent, alpha=0.4)
     borders = [[(c + 1, r), (c + 1, r + 1)] for r, c in np.argwhere(np.diff(labels, axis=1))]
     borders += [[(c, r + 1), (c + 1, r + 1)] for r, c in np.argwhere(np.diff(labels, axis=0))]
