@@ -105,6 +105,8 @@ def _integers(domain: Values, format: Format, shape: Shape, kind: str, rng: np.r
     bounded = domain.low is not None and domain.high is not None
     whole_range = bounded or ((domain.special or format is u64) and kind != "unit")  # a u64 is a counter or a key
     reach = 2 if kind == "ties" else top - bottom if whole_range else math.ceil(domain.scales[1])
+    if whole_range and kind != "ties" and (root := rng.choice([1, 1, 2, 3])) > 1:
+        reach = math.ceil(reach ** (1 / root))  # or a count from a wide range would hardly ever be small
     wide = np.uint64 if format is u64 else np.int64
     x = np.asarray(rng.integers(max(bottom, zero - reach), min(top, zero + reach), shape, wide, endpoint=True))
     if kind == "special":

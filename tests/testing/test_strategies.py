@@ -1,5 +1,6 @@
 """Cases are drawn here, and never compiled or run."""
 
+import dataclasses
 import math
 import random
 
@@ -118,6 +119,18 @@ def test_special_values_come_only_when_asked_for():
     special = np.array(samples(Values(0, special=True), f16, (40, 50)))
     assert np.isnan(special).any() and np.isinf(special).any() and (special == 2**-24).any()
     assert not (special < 0).any()
+
+
+def test_a_count_from_a_wide_range_is_often_small_and_often_large():
+    counts = np.array(samples(Values(0, 1000), i32, ()))
+    assert ((counts > 2) & (counts <= 32)).mean() > 0.15 and (counts > 500).mean() > 0.1
+
+
+def test_four_specialisations_include_the_example_size_and_the_smallest_card():
+    declaration = dataclasses.replace(awkward._declaration, example={"P": 53})
+    sampler = Sampler(declaration, declaration.variants[1], "sm_90a", range(1, 100), {}, seed=0)
+    pool = [sampler.take() for _ in range(4)]
+    assert 53 in [item.plan.choices["P"] for item in pool] and 1 in [item.sm_count for item in pool]
 
 
 def test_a_counter_uses_its_high_word():
