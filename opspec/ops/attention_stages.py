@@ -124,7 +124,7 @@ LONG_T = Dim("T", min=1, max=2**31 - 1, edges=(32, 128, 256, 512, 1024, 8 * THRE
 def _row_variant(name: str, threads: int, items: int, prefer: Size = True) -> Variant:
     kernel = Kernel("attention/softmax_row.cu.j2", grid=BATCH, block=threads, shared=LONG_T * u32.size)
     fits = (threads * items >= LONG_T) & (LONG_T * u32.size + 1024 <= SHARED_LIMIT)
-    define = {"THREADS": threads, "ITEMS": items, "RESIDENT": SM_COUNT}
+    define: dict[str, Size] = {"THREADS": threads, "ITEMS": items, "RESIDENT": SM_COUNT}
     return Variant(name, [kernel], when=fits, prefer=prefer, define=define)
 
 

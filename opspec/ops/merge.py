@@ -55,7 +55,7 @@ def _sorted(name: str, width: Size, vectors: int, rows: int, when: Size, prefer:
         "parts": Tensor(f32, B, SLOTS, slices, width * vectors + 1, 32),
         "arrivals": Tensor(i32, B, SLOTS, slices),
     }
-    define = slicing | {"SLOTS": SLOTS, "CHUNK": CHUNK}
+    define: dict[str, Size] = slicing | {"SLOTS": SLOTS, "CHUNK": CHUNK}
     return Variant(name, kernels, when=when, prefer=prefer, scratch=scratch, define=define)
 
 
