@@ -11,7 +11,7 @@ from opspec.runtime import scalars
 from opspec.runtime.arrays.view import Shaped
 from opspec.spec.arguments import MAX_LIST_LENGTH, MAX_RANK, Flag, Tensor, TensorList
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Size, evaluate, show, symbols
+from opspec.spec.expr import Size, evaluate, show, substitute, symbols
 from opspec.spec.formats import Format, find_format, i64
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
 
@@ -127,7 +127,8 @@ class _Solver:
     def set(self, dim: Dim, size: int, source: str) -> None:
         if dim.name not in self.values:
             if objection := dim.objection(size):
-                raise ArgumentError(f"{source} gives {dim} = {size}, but {dim} must be {objection}.")
+                fault = f"is {size}, but" if source == dim.name else f"gives {dim} = {size}, but {dim}"
+                raise ArgumentError(f"{source} {fault} must be {objection}.")
             self.values[dim.name], self.sources[dim.name] = size, source
 
     def read(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -163,6 +164,8 @@ class _Solver:
         expected = self.shape(sizes)
         if shape == expected or (tensor.flat and shape == (math.prod(expected),)):
             return
+        switches = {name: value for name, value in self.values.items() if name not in self.op.dims}
+        sizes = [substitute(size, switches) for size in sizes]
         parts = [str(s) if isinstance(s, int) else f"{show(s)}={self.value_of(s)}" for s in sizes]
         wrong = sizes
         if len(shape) == len(sizes) == len(expected):
