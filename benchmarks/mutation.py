@@ -1,6 +1,6 @@
 """How many planted bugs does the fuzzer catch? Needs no GPU.
 
-    python -m benchmarks.mutation --jobs 16
+    python -m benchmarks.mutation --jobs 2 --json mutants.json
 
 Each mutant is one small edit to one line of an op family's templates, drawn evenly from five kinds. It gets the cases
 of a default `opspec fuzz` run of each op that includes the line, on the variants that include it. A mutant that does
