@@ -103,6 +103,9 @@ __forceinline__ void named_barrier_arrive(uint32_t id, uint32_t threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
+// A barrier for the whole block that, unlike __syncthreads(), its warps may reach at different places in the code.
+__forceinline__ void sync_across_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // threadIdx.x / 128. The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform registers.
 __forceinline__ int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
