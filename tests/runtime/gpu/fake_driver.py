@@ -70,6 +70,8 @@ class FakeDriver:
         from opspec.runtime.gpu.packet import Packet
 
         self.packets, make_packet = [], Packet.__init__
+        self.allocated, empty = [], torch.empty
+        patch.setattr(torch, "empty", lambda *a, **k: self.allocated.append(empty(*a, **k)) or self.allocated[-1])
         launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(self.launch)
         patch.setattr(Packet, "__init__", lambda packet, *a: self.packets.insert(0, packet) or make_packet(packet, *a))
         patch.setattr(driver, "bindings", lambda: self)

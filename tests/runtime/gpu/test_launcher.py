@@ -24,21 +24,19 @@ def fake(monkeypatch):
 def outcome(fake, op, args, kwargs):
     """What the driver saw, with the addresses of fresh allocations blanked; or the refusal."""
     fake.events.clear()
+    fake.allocated.clear()
     try:
         op(*args, **kwargs)
     except ArgumentError as error:
         assert not fake.events
         return str(error)
-    tensors = [
-        t for value in (*args, *kwargs.values()) for t in (value if isinstance(value, list | tuple) else [value])
-    ]
-    known = {t.data_ptr() for t in tensors if isinstance(t, torch.Tensor)}
+    fresh = [range(t.data_ptr(), t.data_ptr() + t.nbytes) for t in fake.allocated]
 
     def blank(value):
         if isinstance(value, list | tuple):
             return [blank(item) for item in value]
         number = struct.unpack("Q", value)[0] if isinstance(value, bytes) else value
-        return "fresh" if isinstance(number, int) and 2**42 < number < 2**48 and number not in known else value
+        return "fresh" if isinstance(number, int) and any(number in span for span in fresh) else value
 
     return blank(fake.events)
 
