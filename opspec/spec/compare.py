@@ -13,6 +13,7 @@ from opspec.spec.formats import Format, f32, f64, find_format
 Results = Mapping[str, np.ndarray]
 
 _RUNS = 8
+_LEAST_STEP = 2.0**-40  # a smaller one is lost in the reference's own rounding
 _NARROW_ROUNDINGS = 3  # a narrow format is rounded to a few times; the long sums are still in f32
 
 
@@ -132,10 +133,11 @@ class Sensitivities:
         if working not in self._spreads:
             rng = np.random.default_rng(0)
             spread = {name: np.zeros(result.shape) for name, result in self._centre.items()}
+            step = max(working.eps, _LEAST_STEP)
             for _ in range(_RUNS):
-                moved = {n: x * (1 + working.eps * rng.standard_normal(x.shape)) for n, x in self._floats.items()}
+                moved = {n: x * (1 + step * rng.standard_normal(x.shape)) for n, x in self._floats.items()}
                 for name, result in self._run(moved).items():
-                    spread[name] = np.fmax(spread[name], np.abs(result - self._centre[name]))
+                    spread[name] = np.fmax(spread[name], np.abs(result - self._centre[name]) * (working.eps / step))
             self._spreads[working] = spread
         return self._spreads[working]
 
