@@ -11,6 +11,6 @@ def on_behalf(name: str, function: Callable[..., Any], *args: Any, **inputs: Any
     try:
         return function(*args, **inputs)
     except ArgumentError as error:
-        message = error.args[0]  # torch 2.11 cannot trace str(error)
-        first, _, rest = message.partition(": ")
-        raise ArgumentError(f"{name}: {rest if first.isidentifier() else message}") from None
+        message = error.args[0]  # torch 2.11 can trace neither str(error) nor `raise ... from None`
+    first, _, rest = message.partition(": ")
+    raise ArgumentError(f"{name}: {rest if first.isidentifier() else message}")
