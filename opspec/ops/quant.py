@@ -11,7 +11,7 @@ from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div
 from opspec.spec.formats import bf16, e4m3, f16, f32, find_format
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import Axes, Dim, DType, Param, aligned
+from opspec.spec.symbols import SM_COUNT, Axes, Dim, DType, Param, aligned
 
 BLOCK = 128
 
@@ -31,11 +31,27 @@ _QUANT_INPUTS: dict[str, Argument] = {
 }
 
 
-def _variants(template: str, grid: tuple[Size, ...], whole_vectors: Size, block: Param = BLOCK_DIM) -> list[Variant]:
-    kernels = [Kernel(template, grid=grid, block=block)]
+def _variants(template: str, grid: tuple[Size, ...], whole_vectors: Size) -> list[Variant]:
+    kernels = [Kernel(template, grid=grid, block=BLOCK_DIM)]
     return [
         Variant("vectorised", kernels, when=whole_vectors, define={"ALIGNED": True}),
         Variant("portable", kernels, define={"ALIGNED": False}),
+    ]
+
+
+def _dequant_variants() -> list[Variant]:
+    blocks, threads = BATCH * ROW_BLOCKS * COLUMN_BLOCKS, Param("BLOCK_DIM", BLOCK_DIM.values, default=512)
+    whole_vectors = (K % 8 == 0) & aligned("q", 8) & aligned("out", 16)
+
+    def variant(name: str, vectors: bool, spread: bool, when: Size = True, prefer: Size = True) -> Variant:
+        grid = (blocks, BLOCK * BLOCK // 8 // threads if spread else 1)
+        kernel = Kernel("quant/dequant.cu.j2", grid=grid, block=threads)
+        return Variant(name, [kernel], when=when, prefer=prefer, define={"ALIGNED": vectors, "SPREAD": spread})
+
+    return [
+        variant("few", True, True, whole_vectors, prefer=2 * blocks <= SM_COUNT),
+        variant("vectorised", True, False, whole_vectors),
+        variant("portable", False, False),
     ]
 
 
@@ -99,12 +115,7 @@ def fused_stack_transpose_quant(xs: Any, *, pow2: bool = False, eps: float = 0.0
         "dtype": T,
     },
     outputs={"out": Tensor(T, BATCH, M, K)},
-    variants=_variants(
-        "quant/dequant.cu.j2",
-        (BATCH * ROW_BLOCKS * COLUMN_BLOCKS,),
-        (K % 8 == 0) & aligned("q", 8) & aligned("out", 16),
-        Param("BLOCK_DIM", BLOCK_DIM.values, default=512),
-    ),
+    variants=_dequant_variants(),
     compare=Exact(),
     example={"BATCH": 8, "M": 7168, "K": 4096},
 )
