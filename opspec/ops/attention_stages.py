@@ -21,7 +21,7 @@ NAN_FOUND, INFINITY_FOUND = 1, 2
 BATCH = Axes("BATCH", fuzz_max=3)
 G = Dim("G", edges=(8,), fuzz_max=10)
 T = Dim("T", min=1, max=2**31 - 1, edges=(8, RUN, SPAN), fuzz_max=1100)
-ANY_T = Dim("T", max=2**31 - 1, edges=(16, RUN, SPAN), fuzz_max=1100)
+ANY_T = Dim("T", max=2**31 - 1, edges=(16, RUN, SPAN, 17 * SPAN), fuzz_max=8800)
 D = Dim("D", min=1, max=2**20, edges=(8, 32, 128), fuzz_max=270)
 DV = Dim("DV", min=1, max=2**20, edges=(8, 64, 256), fuzz_max=270)
 F = DType("F", f16, bf16, f32)

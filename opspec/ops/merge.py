@@ -14,7 +14,7 @@ from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import SM_COUNT, Dim, DType, Param, aligned
 
 B = Dim("B", fuzz_max=3)
-N = Dim("N", max=2**30, edges=(32, 64), fuzz_max=600)
+N = Dim("N", max=2**30, edges=(32, 64, 256, 4096), fuzz_max=4200)
 D = Dim("D", max=2**30, edges=(8, 128, 384), fuzz_max=400)
 CLUSTERS = Dim("num_clusters", min=1, max=2**30, fuzz_max=40)
 T = DType("T", f32, f16, bf16)

@@ -232,7 +232,7 @@ _STEPS = Values(scales=(0.01, 4))
         "dt_softplus": Flag(),
         "dt_limit": Scalar(f32, count=2, values=Values(0, 10, scales=(0.01, 4))),
         "initial_state": Tensor(f32, SEQUENCES, HEADS, HEAD_DIM, STATE_DIM, optional=True, values=_ACTIVATIONS),
-        "cu_seqlens": Tensor(DType("INDEX", i32, i64), BOUNDS, optional=True, values=Offsets(LENGTH)),
+        "cu_seqlens": Tensor(DType("INDEX", i32, i64), BOUNDS, optional=True, values=Offsets(LENGTH, padded=True)),
     },
     outputs={
         "y": Tensor(T, BATCH, LENGTH, HEADS, HEAD_DIM),

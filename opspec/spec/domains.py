@@ -48,9 +48,13 @@ class Indices:
 
 @dataclass(frozen=True, eq=False)
 class Offsets:
-    """Integers that rise from 0 to `end`, perhaps with repeats: the boundaries of packed sequences."""
+    """Integers that rise from 0 to `end`, perhaps with repeats: the boundaries of packed sequences.
+
+    padded: the first may be above 0, and the last below `end`.
+    """
 
     end: Size
+    padded: bool = False
 
 
 Domain: TypeAlias = Values | Indices | Offsets

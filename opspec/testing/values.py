@@ -26,7 +26,7 @@ def fill(
     if isinstance(domain, Indices):
         return format.round(_indices(domain, evaluate(domain.below, sizes), format, shape, kind, rng))
     if isinstance(domain, Offsets):
-        return format.round(_offsets(evaluate(domain.end, sizes), shape, kind, rng))
+        return format.round(_offsets(evaluate(domain.end, sizes), domain.padded, shape, kind, rng))
     domain = domain or Values()
     draw = _floats if format.kind == "float" else _integers
     if math.prod(shape) > _MOST_DRAWN:
@@ -138,11 +138,14 @@ def _indices(
     return x
 
 
-def _offsets(end: int, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
+def _offsets(end: int, padded: bool, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
     x = np.asarray(rng.integers(0, end, shape or (1,), endpoint=True))
     if kind in ("ties", "zeros", "special"):  # boundaries at and around multiples of a tile, and empty sequences
         tile = 2 ** rng.integers(3, 8)
         x = np.clip(x // tile * tile + rng.integers(-1, 2, x.shape) * (kind != "ties"), 0, end)
     x = np.sort(x, axis=-1)
-    x[..., :1], x[..., -1:] = 0, end
+    if not (padded and rng.random() < 0.4):
+        x[..., :1] = 0
+    if not (padded and rng.random() < 0.4):
+        x[..., -1:] = end
     return x.reshape(shape)
