@@ -46,6 +46,8 @@ def verdict(row: Row, limits: dict[str, float]) -> str:
     outcome = "goal met" if ratio >= goal else "met" if ratio >= bar else "**missed**"
     if against in _LIMITS:
         return f"{ratio:.1%} of {against} (bar {bar:.0%}, goal {goal:.0%}): {outcome}"
+    if against in row["facts"]:
+        return f"under {against}: {'met' if ratio >= bar else outcome}"
     if bar < 1:
         return f"{1 / ratio:.2f} × the time of {against} (bar {1 / bar:.3g}, goal {1 / goal:.3g}): {outcome}"
     return f"{ratio:.2f} × {against} (bar {bar:g}, goal {goal:g}): {outcome}"
@@ -121,7 +123,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.bar_label(
             bars, [f"opspec, {_time(row['time'])} µs", f"{peer[0]}, {_time(peer[1])} µs"], padding=3, fontsize=8
         )
-    axes.axvline(100, color="#444444", linewidth=0.8, linestyle=":", zorder=0)
+    axes.axvline(100, color="#d0d0d0", linewidth=1, zorder=0)
     axes.set_yticks(range(len(rows)), [f"{row['op']}\n{row['case']}" for row in rows], fontsize=8)
     axes.set_xlim(0, max(130, axes.get_xlim()[1] * 1.2))
     axes.set_xlabel(f"Speed, as % of the limit of one {results['machine']['card']}: copy speed or peak arithmetic")
