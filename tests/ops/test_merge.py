@@ -5,7 +5,7 @@ from ml_dtypes import bfloat16
 from opspec import ArgumentError
 from opspec.ops import saliency_merge
 
-VARIANTS = ["small", "vectorised", "small_unaligned", "portable"]
+VARIANTS = ["small", "wide", "vectorised", "small_unaligned", "portable"]
 
 
 def tokens(batch, length, width, clusters, skew=0.0):

@@ -100,14 +100,15 @@ def test_other_sizes_and_dtypes_match_a_plain_loop(variant, dtype, sizes):
 
 
 @pytest.mark.parametrize("variant", ["hopper", "hopper_split", "mma", "portable"])
-def test_a_nan_stays_in_its_own_sequence(variant):
-    a = arguments([5, 3, 4])
+@pytest.mark.parametrize("before", [5, 63])
+def test_a_nan_stays_in_its_own_sequence(variant, before):
+    a, spoiled = arguments([before, 3, 4]), slice(before, before + 3)
     clean = run(a, variant)
     for name in ("x", "dt", "B", "C", "z"):
-        a[name][:, 5:8] = np.nan
+        a[name][:, spoiled] = np.nan
     y, states = run(a, variant)
-    assert np.isnan(y[:, 5:8].astype(np.float32)).all()
-    np.testing.assert_array_equal(np.delete(y, [5, 6, 7], axis=1), np.delete(clean[0], [5, 6, 7], axis=1))
+    assert np.isnan(y[:, spoiled].astype(np.float32)).all()
+    np.testing.assert_array_equal(np.delete(y, spoiled, axis=1), np.delete(clean[0], spoiled, axis=1))
     np.testing.assert_array_equal(states[::2], clean[1][::2])
 
 
