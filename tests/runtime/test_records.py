@@ -35,7 +35,8 @@ def test_what_several_processes_record_is_built_exactly_and_then_needs_no_compil
 def test_another_architecture_gets_every_variant(tmp_path):
     (tmp_path / "calls").write_text(LINE)
     bundle = build("--from", tmp_path / "calls", "--arch", "sm_80", out=tmp_path / "bundle")
-    assert built(bundle) == [("block_dequant", "sm_80", "f32", variant) for variant in ("portable", "vectorised")]
+    variants = ("few", "portable", "vectorised")
+    assert built(bundle) == [("block_dequant", "sm_80", "f32", variant) for variant in variants]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

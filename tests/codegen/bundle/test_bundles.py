@@ -215,7 +215,7 @@ def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path, name):
     [
         (("selective_step", *ARCH), "--set STATE_DIM="),
         (("ssd_step", *ARCH, "--set", "STATE_DIM=16", "--set", "HEAD_DIM=8"), "the limit is 500"),
-        (("block_dequant", *ARCH, "--max-kernels", 5), "That is 6 kernels"),
+        (("block_dequant", *ARCH, "--max-kernels", 5), "That is 9 kernels"),
         (("block_dequant",), "--arch sm_90a"),
         (("block_dequant", "--arch", "hopper"), "not an architecture"),
         (("block_dequant", *ARCH, "--emit", "rust"), "cuda, ptx, c"),
