@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
+from opspec.ops import relay
 from opspec.spec.arguments import Argument, Flag, Scalar, Tensor
 from opspec.spec.domains import Indices, Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
@@ -63,11 +64,11 @@ def _scan_variants() -> list[Variant]:
     segment_tiles = maximum(1, ceil_div(tiles, maximum(3, SM_COUNT // maximum(1, blocks))))
     segments = ceil_div(tiles, segment_tiles)
 
-    def scan(name: str, count: Size, length: Size) -> Kernel:
+    def scan(name: str, grid: tuple[Size, Size], length: Size) -> Kernel:
         tiling = {"TILE_CHUNKS": tile_chunks, "STAGES": stages, "SHARED_BYTES": shared, "SEGMENT_TILES": length}
         return Kernel(
             "mamba/selective_scan.cu.j2",
-            grid=(blocks, count),
+            grid=grid,
             block=(2 + tile_chunks) * tile_channels,
             shared=shared,
             min_blocks=1,
@@ -87,15 +88,24 @@ def _scan_variants() -> list[Variant]:
         "decays": Tensor(f32, segments, BATCH, CHANNELS),
     }
     sizes = {"SLICES": slices, "CHUNKS": chunks}
+    summarise, resume = (scan(name, (blocks, segments), segment_tiles) for name in ("summarise", "resume"))
+    idle = ceil_div(blocks, SM_COUNT) * SM_COUNT - blocks  # multiprocessors, during the last wave
     return [
         Variant(
             "split",
-            [pack, scan("summarise", segments, segment_tiles), carry, scan("resume", segments, segment_tiles)],
+            [pack, summarise, carry, resume],
             prefer=(3 * blocks <= SM_COUNT) & (LENGTH >= 512),
             scratch=packed | summaries,
             define=sizes,
         ),
-        Variant("whole", [pack, scan("whole", 1, tiles)], scratch=packed, define=sizes),
+        Variant(
+            "relay",
+            [pack, scan("relay", (blocks + relay.cuts(blocks), 1), tiles)],
+            prefer=(blocks > SM_COUNT) & (idle * LENGTH > 256 * SM_COUNT),
+            scratch=packed | relay.counters(blocks),
+            define=sizes | {"JOBS": blocks, "CUTS": relay.cuts(blocks)},
+        ),
+        Variant("whole", [pack, scan("whole", (blocks, 1), tiles)], scratch=packed, define=sizes),
     ]
 
 

@@ -13,20 +13,28 @@ constexpr int CHUNK = 8;
 // b = B[2t][g], B[2t + 1][g] and c = C[g][2t], C[g][2t + 1], indexed by token and then by state value.
 struct alignas(16) Fragment { float2 b, c; };
 
+// The tensor cores ignore a number's last 13 bits, so it stands for its own high half. This is the rest.
+__forceinline__ float low_half(float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
+
+// A left operand, from values that are laid out as a result is: rows g and g + 8, columns 2t and 2t + 1.
 struct Halves {
-  uint32_t high, low;
-  __forceinline__ Halves(float x)
-      : high(__float_as_uint(x) & 0xffffe000u), low(__float_as_uint(x - __uint_as_float(high))) {}
+  uint32_t high[4], low[4];
+
+  // One that is `reused` gets high halves of its own, or the assembler gathers them again for every product.
+  __forceinline__ Halves(const float (&a)[4], bool reused = false) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float x = a[i % 2 * 2 + i / 2];
+      low[i] = __float_as_uint(low_half(x)), high[i] = __float_as_uint(reused ? x - low_half(x) : x);
+    }
+  }
 };
 
-// large + small += a b, where a's columns and b's rows come in the order 0, 2, 4, 6, 1, 3, 5, 7. `a` is laid out as the
-// result is: rows g and g + 8, columns 2t and 2t + 1. `b` comes from B or C, and is exact in tf32 unless those are f32.
-__forceinline__ void split_product(float (&large)[4], float (&small)[4], const float (&a)[4], float2 b) {
-  const Halves a0(a[0]), a1(a[2]), a2(a[1]), a3(a[3]), b0(b.x), b1(b.y);
-  const uint32_t high[4] = {a0.high, a1.high, a2.high, a3.high}, low[4] = {a0.low, a1.low, a2.low, a3.low};
-  // The tensor cores ignore the last 13 bits, so a number can stand for its own high half.
-  const uint32_t whole0 = __float_as_uint(b.x), whole1 = __float_as_uint(b.y);
-  mma_m16n8k8_tf32(small, low, whole0, whole1);
-  if constexpr (is_same<T, float>) mma_m16n8k8_tf32(small, high, b0.low, b1.low);
-  mma_m16n8k8_tf32(large, high, whole0, whole1);
+// large + small += a b, where a's columns and b's rows come in the order 0, 2, 4, 6, 1, 3, 5, 7. `b` comes from B or C,
+// and has no low half unless those are f32.
+__forceinline__ void split_product(float (&large)[4], float (&small)[4], const Halves& a, float2 b) {
+  mma_m16n8k8_tf32(small, a.low, __float_as_uint(b.x), __float_as_uint(b.y));
+  if constexpr (is_same<T, float>)
+    mma_m16n8k8_tf32(small, a.high, __float_as_uint(low_half(b.x)), __float_as_uint(low_half(b.y)));
+  mma_m16n8k8_tf32(large, a.high, __float_as_uint(b.x), __float_as_uint(b.y));
 }

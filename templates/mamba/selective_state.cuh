@@ -23,13 +23,18 @@ struct WarpState {
     const int lane = threadIdx.x % 32;
 #if __CUDA_ARCH__ >= 800
     float large[4] = {}, small[2][4] = {};
+    const Halves weights(values, true);
+    // Reading all of the state before any of it changes is faster, but a large state leaves no registers for that.
+    constexpr bool READ_FIRST = SLICES <= 16;
+    const auto read = [&](int slice) { split_product(large, small[slice % 2], h[slice], fragments[slice][lane].c); };
+#pragma unroll
+    for (int slice = 0; READ && READ_FIRST && slice < SLICES; ++slice) read(slice);
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
-      const Fragment fragment = fragments[slice][lane];
-      if constexpr (READ) split_product(large, small[slice % 2], h[slice], fragment.c);
+      if constexpr (READ && !READ_FIRST) read(slice);
       // Tensor cores truncate their sums. Adding to the state outside them keeps that bias from building up.
       float added[4] = {};
-      split_product(added, added, values, fragment.b);
+      split_product(added, added, weights, fragments[slice][lane].b);
 #pragma unroll
       for (int i = 0; i < 4; ++i) h[slice][i] = fmaf(decay[i / 2], h[slice][i], added[i]);
     }

@@ -44,18 +44,18 @@ template <int COUNT, int RUN, class Visit> __forceinline__ void for_state(int ch
   }
 }
 
-// The state at the start of `part`: the initial state, if there is one, carried through the earlier parts' summaries.
-// `index` counts heads over all sequences.
-template <int RUN, bool INITIAL, int COUNT>
-__forceinline__ void enter_state(float (&state)[COUNT], int channel, int64_t index, const float* initial,
-                                 const float* part_states, const float* part_decays, int part, int parts) {
+// The state after the first `pieces` pieces: the initial state, if there is one, carried through their summaries.
+// `index` counts heads over all sequences, and each head has `summaries`.
+template <int RUN, int COUNT>
+__forceinline__ void enter_state(float (&state)[COUNT], int channel, int64_t index, bool has_initial, const float* initial,
+                                 const float* piece_states, const float* piece_decays, int pieces, int summaries) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) state[i] = 0.0f;
 #pragma unroll 1
-  for (int earlier = INITIAL ? -1 : 0; earlier < part; ++earlier) {
-    const int64_t summary = index * (parts - 1) + earlier;
-    const float* source = earlier < 0 ? initial + index * HEAD_DIM * STATE_DIM : part_states + summary * HEAD_DIM * STATE_DIM;
-    const float decay = earlier < 0 ? 0.0f : part_decays[summary];
+  for (int earlier = has_initial ? -1 : 0; earlier < pieces; ++earlier) {
+    const int64_t summary = index * summaries + earlier;
+    const float* source = earlier < 0 ? initial + index * HEAD_DIM * STATE_DIM : piece_states + summary * HEAD_DIM * STATE_DIM;
+    const float decay = earlier < 0 ? 0.0f : piece_decays[summary];
     for_state<COUNT, RUN>(channel, [&](int i, int offset) {
       const auto values = Vector<float, RUN>::load(source + offset);
 #pragma unroll

@@ -48,6 +48,7 @@ struct Shared {
   ScanTable scan_tables[SCAN_TABLES][TEAM];
   Mbarrier loaded[STAGES], slices_loaded[STAGES];  // B and C, which the mixer needs; x and z, which are needed later
   Mbarrier mixed[SLOTS], finished[SLOTS];  // every thread arrives: compute-sanitizer lets no lane speak for its warp
+  uint32_t ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
 

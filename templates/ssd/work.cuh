@@ -14,10 +14,10 @@ __forceinline__ Span sequence_span(const Index* cu_seqlens, int64_t sequence, in
   return {0, start, max(end - start, int64_t(0))};
 }
 
-// One of `parts` equal runs of whole chunks. The last ones may be short or empty.
-template <int CHUNK> __forceinline__ Span part_span(Span whole, uint32_t part, uint32_t parts) {
-  if (parts == 1) return whole;
-  const int64_t size = int64_t((uint32_t((whole.length + CHUNK - 1) / CHUNK) + parts - 1) / parts) * CHUNK;
+// A block's part: `part_pieces` of a sequence's `pieces` equal runs of whole chunks. The last may be short or empty.
+template <int CHUNK> __forceinline__ Span part_span(Span whole, uint32_t part, uint32_t part_pieces, uint32_t pieces) {
+  if (pieces == 1) return whole;
+  const int64_t size = int64_t((uint32_t((whole.length + CHUNK - 1) / CHUNK) + pieces - 1) / pieces * part_pieces) * CHUNK;
   const int64_t skipped = min(part * size, whole.length);
   return {whole.batch, whole.start + skipped, min(size, whole.length - skipped)};
 }

@@ -8,7 +8,7 @@ from opspec import ArgumentError
 from opspec.ops import selective_scan, selective_step, ssd_scan, ssd_step
 
 N = 16  # one size for most tests, so that they share their kernels
-whole, split = selective_scan.specialize(variant="whole"), selective_scan.specialize(variant="split")
+whole, split, relay = (selective_scan.specialize(variant=name) for name in ("whole", "split", "relay"))
 
 
 def normal(seed):
@@ -73,6 +73,14 @@ def test_a_scan_from_a_state_that_is_not_zero_is_the_plain_loop(scan, length):
     assert_as_reference(scan, *channel_case(length, channels=67))
 
 
+def test_a_relay_gives_the_bits_of_whole_sequences():
+    """The simulator has 8 multiprocessors, so of 20 jobs some come before those that are cut, and some after."""
+    case, state = channel_case(140, channels=67, batch=10)
+    final = state.copy()
+    np.testing.assert_array_equal(relay(**case, state=state), whole(**case, state=final))
+    np.testing.assert_array_equal(state, final)
+
+
 def test_the_largest_state_fits():
     assert_as_reference(whole, *channel_case(35, batch=1, n=256))
 
@@ -123,7 +131,7 @@ def test_a_nan_does_not_reach_earlier_tokens_or_other_sequences(name):
     np.testing.assert_array_equal(np.isnan(whole(**case, state=state)), np.isnan(expected))
 
 
-@pytest.mark.parametrize("scan", [whole, split])
+@pytest.mark.parametrize("scan", [whole, split, relay])
 def test_an_empty_sequence_leaves_the_state(scan):
     case, state = channel_case(0)
     before = state.copy()

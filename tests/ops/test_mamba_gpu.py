@@ -41,6 +41,16 @@ def test_a_scan_at_full_size_is_accurate(torch, family, tokens, channels, n, dty
     assert family.scan_error(selective_scan, arguments) <= family.TOLERANCE[getattr(torch, dtype)]
 
 
+@pytest.mark.parametrize(("batch", "n"), [(5, 64), (11, 16)])
+def test_a_relay_gives_the_bits_of_whole_sequences(torch, family, batch, n):
+    *arguments, start = family.channel_arguments((batch, 2001), 2048, n, torch.float32)
+    final, relay = start.clone(), selective_scan.specialize(variant="relay")
+    y = selective_scan.specialize(variant="whole")(*arguments, final)
+    for _ in range(20):
+        state = start.clone()
+        assert torch.equal(relay(*arguments, state), y) and torch.equal(state, final)
+
+
 @pytest.mark.parametrize("variant", ["whole", "split"])
 def test_a_million_tokens_stay_finite_and_accurate(torch, family, variant):
     arguments = family.channel_arguments((1, 2**20 + 3), 64, 64, torch.float32)
@@ -96,7 +106,9 @@ def test_a_captured_step_follows_new_tokens_and_slots(torch, family):
         assert torch.equal(pool, eager) and not y[chosen.index(-1)].any()
 
 
-@pytest.mark.parametrize(("op", "tokens"), [(selective_step, (5,)), (selective_scan, (1, 2000))])
+@pytest.mark.parametrize(
+    ("op", "tokens"), [(selective_step, (5,)), (selective_scan, (1, 2000)), (selective_scan, (40, 2000))]
+)
 def test_a_captured_channel_op_advances_its_state_on_each_replay(torch, family, op, tokens):
     *arguments, state = family.channel_arguments(tokens, 200, 64, torch.float32)
     eager, graph = state.clone(), torch.cuda.CUDAGraph()

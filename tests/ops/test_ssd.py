@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from opspec import ArgumentError
 from opspec.ops import ssd_scan, ssd_step
 
-HOPPER = ["hopper", "hopper2", "hopper3", "hopper_split", "hopper_split3"]
+HOPPER = ["hopper", "hopper2", "hopper3", "hopper_split", "hopper_split2"]
 VARIANTS = [*HOPPER, "mma", "mma_split", "portable"]
 # Relative to the whole result. A few roundings of tensor cores' operands, and one of the result, mostly cancel.
 TOLERANCE = {np.float32: 1e-6, np.float16: 6e-4, bfloat16: 5e-3}
@@ -97,6 +97,14 @@ def test_packed_sequences_from_their_own_states_match_a_plain_loop(variant):
 def test_other_sizes_and_dtypes_match_a_plain_loop(variant, dtype, sizes):
     a = arguments([9 if variant == "portable" else 70], dtype, **sizes) | {"cu_seqlens": None}
     assert_close(run(a, variant), ssd_scan.reference(**a), dtype)
+
+
+@pytest.mark.parametrize(("team", "heads", "initial"), [("", 19, True), ("3", 7, False)])
+def test_a_relay_gives_the_bits_of_whole_sequences(team, heads, initial):
+    """The simulator has 8 multiprocessors, so of 19 heads some come before those that are cut, and some after."""
+    a = arguments([200], heads=heads) | {"cu_seqlens": None} | ({} if initial else {"initial_state": None})
+    for result, whole in zip(run(a, f"hopper_relay{team}"), run(a, f"hopper{team}"), strict=True):
+        np.testing.assert_array_equal(result, whole)
 
 
 @pytest.mark.parametrize("variant", ["hopper", "hopper_split", "mma", "portable"])
@@ -200,6 +208,20 @@ def on_gpu(*sizes, tolerance=None, every=1, variant=None, edit=lambda a: None, *
 @pytest.mark.parametrize(("batch", "length"), [(4, 4096), (1, 16384)])
 def test_a_large_models_layer_is_accurate_on_the_gpu(batch, length, dtype):
     on_gpu(batch, length, dtype=dtype, every=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("team", "batch"), [("", 2), ("", 7), ("3", 5), ("3", 11)])
+def test_a_relay_gives_the_bits_of_whole_sequences_on_the_gpu(team, batch):
+    torch = pytest.importorskip("torch")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    from benchmarks.families import ssd
+
+    a = ssd.arguments(batch, 2001)
+    whole = run(a, f"hopper{team}")
+    for _ in range(20):
+        assert all(map(torch.equal, run(a, f"hopper_relay{team}"), whole))
 
 
 @pytest.mark.gpu
