@@ -29,11 +29,15 @@ def _mirror(view: View, stretch: np.ndarray, start: int) -> np.ndarray:
 
 def _fetch(device: Device, start: int, end: int, stream: int) -> np.ndarray:
     stretch = np.empty(end - start, np.uint8)
+    _fetch_into(stretch, device, start, stream)
+    return stretch
+
+
+def _fetch_into(stretch: np.ndarray, device: Device, start: int, stream: int) -> None:
     with device.current():
         if stretch.size:
             driver.call("cuMemcpyDtoHAsync", stretch.ctypes.data, start, stretch.size, stream)
-        device.synchronize(stream)
-    return stretch
+        driver.call("cuStreamSynchronize", stream)
 
 
 def _send(device: Device, start: int, source: int, size: int, stream: int) -> None:
@@ -44,7 +48,11 @@ def _send(device: Device, start: int, source: int, size: int, stream: int) -> No
 
 def download(device: Device, view: View, stream: int) -> np.ndarray:
     """Wait for the stream, and return a host copy of a device array."""
-    return _mirror(view, _fetch(device, *view.span, stream), view.span[0])
+    start, end = view.span
+    stretch = np.empty(end - start, np.uint8)
+    mirror = _mirror(view, stretch, start)  # before the wait, while the device is still busy
+    _fetch_into(stretch, device, start, stream)
+    return mirror
 
 
 def upload(device: Device, view: View, values: np.ndarray, stream: int) -> None:
