@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 
+NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
 
 @dataclass(frozen=True)
 class Contest:

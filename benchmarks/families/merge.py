@@ -6,11 +6,10 @@ import importlib.util
 import numpy as np
 import torch
 
-from benchmarks.cases import Bar, Case, Contest, torch_peers
+from benchmarks.cases import NAMES, Bar, Case, Contest, torch_peers
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
-NAMES = {F32: "f32", BF16: "bf16"}
 TEMPERATURE = 0.5
 
 
@@ -51,6 +50,12 @@ def scipy_labels(similarity: torch.Tensor, clusters: int) -> torch.Tensor:
     return torch.from_numpy(np.stack([fcluster(tree, clusters, "maxclust") for tree in trees])).cuda()
 
 
+def require_scipy_clusters(labels: torch.Tensor, similarity: torch.Tensor, clusters: int) -> None:
+    theirs = scipy_labels(similarity, clusters)
+    if not torch.equal(labels[:, :, None] == labels[:, None], theirs[:, :, None] == theirs[:, None]):
+        raise AssertionError("the clusters are not SciPy's")
+
+
 def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     """`shared` is how far tokens lean in one direction; with a strong lean, one cluster swallows them one by one."""
     torch.manual_seed(0)
@@ -60,8 +65,7 @@ def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     similarity = x @ x.mT
 
     def check() -> None:
-        ours, theirs = ops.average_linkage(similarity, clusters), scipy_labels(similarity, clusters)
-        assert torch.equal(ours[:, :, None] == ours[:, None], theirs[:, :, None] == theirs[:, None])
+        require_scipy_clusters(ops.average_linkage(similarity, clusters), similarity, clusters)
 
     if not importlib.util.find_spec("scipy"):
         raise ModuleNotFoundError("average_linkage is checked against SciPy", name="scipy")

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.cases import Case, Contest
-from benchmarks.families.merge import scipy_labels, torch_merge
+from benchmarks.families.merge import require_scipy_clusters, scipy_labels, torch_merge
 from benchmarks.families.similarity import SPREAD, torch_cosine, torch_entropy
 from opspec import ops
 
@@ -37,8 +37,7 @@ def _contest(shape: tuple[int, int, int, int], clusters: int) -> Contest:
     def check() -> None:
         """Clustering is discontinuous, so each stage starts from our own intermediates."""
         merged, labels = ops.quickmerge(x, clusters, seed=1)
-        theirs = scipy_labels(ops.cosine_similarity(x[-1]), clusters)
-        assert torch.equal(labels[:, :, None] == labels[:, None], theirs[:, :, None] == theirs[:, None])
+        require_scipy_clusters(labels, ops.cosine_similarity(x[-1]), clusters)
         saliency = _saliency(ops.attention_entropy(x))
         mass = _mass(saliency, ops.gumbel_softmax(saliency, TEMPERATURE, seed=1))
         torch.testing.assert_close(merged, torch_merge(x[-1], mass, labels.long(), clusters), rtol=0, atol=1e-4)

@@ -5,11 +5,10 @@ from typing import Literal
 
 import torch
 
-from benchmarks.cases import Bar, Case, Contest
+from benchmarks.cases import NAMES, Bar, Case, Contest
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
-NAMES = {F32: "f32", BF16: "bf16"}
 SPREAD = 0.5  # tokens of unit variance attend only to themselves, and would hide a wrong entropy
 ENTROPY_ERROR = {F32: 2e-5, BF16: 3e-4}  # what the op's declared bound comes to for such tokens
 CHECKED_ROWS = 2048  # at a time
