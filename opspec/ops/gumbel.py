@@ -9,7 +9,7 @@ from opspec.ops.philox import philox_uniform
 from opspec.spec.accuracy import Within
 from opspec.spec.arguments import Argument, Scalar, Seed, Tensor
 from opspec.spec.domains import Values
-from opspec.spec.expr import Size, ceil_div
+from opspec.spec.expr import Size, ceil_div, where
 from opspec.spec.formats import bf16, f16, f32, u64
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import SM_COUNT, Dim, DType, Param
@@ -76,7 +76,7 @@ def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
         Variant(
             "portable",
             [Kernel(f"merge/gumbel_{step}.cu.j2", grid=B * PIECES, block=256) for step in ("pieces", "normalise")],
-            scratch={"noisy": Tensor(f32, B, N), "summaries": Tensor(f32, B, PIECES, 2)},
+            scratch={"unrounded": Tensor(f32, where(T.among(f32), 0, B), N), "summaries": Tensor(f32, B, PIECES, 2)},
             define={"THREADS": 256, "PIECE": PIECE, "PIECES": PIECES},
         ),
     ],
