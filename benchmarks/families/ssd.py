@@ -150,6 +150,7 @@ CASES = [
         partial(_contest, 1, sum(_PROMPTS), lengths=_PROMPTS),
     ),
     Case("ssd_scan", "bf16, batch 10, L 16384, H 80", "large", partial(_contest, 10, 16384)),
+    Case("ssd_scan", "bf16, batch 5, L 4096, H 80", "extra", partial(_contest, 5, 4096)),
     Case("ssd_scan", "bf16, batch 1, L 16384, H 24", "extra", partial(_contest, 1, 16384, 24)),
     Case("ssd_scan", "bf16, batch 4, L 4096, H 320, P 16, N 16", "extra", partial(_contest, 4, 4096, 320, 16, 16)),
     Case("ssd_scan", "bf16, batch 4, L 4096, H 20, P 256, N 256", "extra", partial(_contest, 4, 4096, 20, 256, 256)),
