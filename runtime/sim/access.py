@@ -74,6 +74,22 @@ class Span:
             position, byte = divmod(int(missing.argmax()), self.size)
             raise self.threads.fault(position, f"read of {self.describe(position, byte)}, which was never written")
 
+    def check_constant(self, used: np.ndarray | None) -> None:
+        """For `ld.global.nc`, which the assembler may move above a wait, and which may hit a stale line of L1."""
+        shadow, launch = self.region.shadow, self.threads.wave.launch
+        if shadow is None or shadow.latest_write < launch.floor:
+            return
+        stamps = shadow.writes_at(self) & ~(BY_AGENT | PENDING)
+        changed = (stamps >= launch.floor).repeat(shadow.granule, axis=1)
+        if (changed := changed if used is None else changed & used).any():
+            position, byte = divmod(int(changed.argmax()), self.size)
+            site = launch.timeline.site(int(stamps[position, byte // shadow.granule]))
+            raise self.threads.fault(
+                position,
+                f"stale read: {self.describe(position, byte)} is loaded as a constant, but this launch wrote it at "
+                f"{site.location}. No fence orders such a load: read it with __ldcg, or through a volatile pointer",
+            )
+
     def forget(self) -> None:
         """Count the bytes as never written."""
         assert self.region.shadow is not None

@@ -71,7 +71,7 @@ def _kernel_parameter(op: Decoder, size: int) -> tuple[Variable, int] | None:
 @instruction("ld", "ldu", polls=(*_STRONG, "cv"))
 def _load(op: Decoder) -> Step:
     space, (name, size), (order, scope) = op.take_space(), _take_shape(op), take_ordering(op)
-    op.take("nc")
+    constant = op.take("nc")
     strong = bool(order) | (op.take("ca", "cg", "cs", "lu", "cv") == "cv")
     strong |= bool(registers_in(op.operands[0]) & op.routine.guesses)
     targets, dtype, site = op.targets(0, name), RAW[DTYPES[name].itemsize], op.instruction
@@ -97,6 +97,8 @@ def _load(op: Decoder) -> Step:
             if lenient and (missing := span.unwritten_bytes()) is not None:
                 note_read(span, site, keys, missing, hoisted=len(base(c).values) == 1)
             parts.append(span.read(site, strong=strong, used=used, may_be_unwritten=lenient))
+            if constant:
+                span.check_constant(used)
         values = gather(c, spans, parts)
         if strong:
             c.wave.clocks.observe(c, scope == "gpu" and spans[0].region.owner == "grid")

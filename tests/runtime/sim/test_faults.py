@@ -126,6 +126,14 @@ def test_a_race_in_shared_memory_names_both_lines(first, second, kinds):
     assert f"after the {kinds[1]} at" in message
 
 
+def test_a_constant_load_of_what_the_launch_wrote_is_stale_even_after_a_barrier():
+    body = "if (t < 32) io[t] = t;\n__syncthreads();\nout[t] = {}(io + {});"
+    with pytest.raises(KernelFault, match=r"k.cu:3: stale read: element \[31\].* wrote it at k.cu:1"):
+        run(body.format("__ldg", "31 - t"), io=ints(64), out=ints(32))
+    assert run(body.format("__ldcg", "31 - t"), io=ints(64), out=ints(32)).tolist() == list(range(31, -1, -1))
+    assert run(body.format("__ldg", "32 + t"), io=ints(64) + 7, out=ints(32)).tolist() == [7] * 32
+
+
 def test_threads_that_store_different_values_at_once_race():
     assert "race in global memory: write" in fault("out[t / 2] = t;", out=ints(16))
 
