@@ -146,9 +146,12 @@ def _hopper_variants() -> list[Variant]:
     def split(team: int, summarisers: int) -> tuple[_Cut, Size]:
         """Parts that fill the card, in pieces whose summaries do. The last part starts by reading all the others'."""
         parts = _parts(_teams(team), SM_COUNT)
-        pieces = where(2 * _teams(summarisers) * (parts - 1) <= SM_COUNT, 2, 1)
-        time = chunks * (scan[team] + summary[summarisers] // pieces) // maximum(parts, 1) + 20 * team * parts * pieces
-        return _Cut(parts, pieces), time
+        one, two = (
+            chunks * (scan[team] + summary[summarisers] // pieces) // maximum(parts, 1) + 20 * team * parts * pieces
+            for pieces in (1, 2)
+        )
+        finer = (2 * _teams(summarisers) * (parts - 1) <= SM_COUNT) & (two < one)
+        return _Cut(parts, where(finer, 2, 1)), where(finer, two, one)
 
     (cut1, split1), (cut2, split2) = split(1, 1), split(2, 3)
     wide = (HEAD_DIM > 16) | (STATE_DIM > 32)  # a smaller state is mostly padding here, and mma.sync wins

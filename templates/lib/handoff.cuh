@@ -11,5 +11,12 @@ __forceinline__ uint32_t load_acquire(const uint32_t* counter) {
   return value;
 }
 
+// Read what was handed over through this pointer. Arrays are __restrict__, so the compiler may otherwise take the data for
+// constant, and load it before the wait.
+template <class Element> __forceinline__ const Element* after_acquire(const Element* data) {
+  asm volatile("" : "+l"(data) :: "memory");
+  return data;
+}
+
 // Comes between ordinary writes to global memory and TMA's reads of it (sm_90).
 __forceinline__ void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

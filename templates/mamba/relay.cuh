@@ -24,9 +24,10 @@ struct Leg {
     end = baton && !second ? place : steps;
   }
 
-  // Each of the `warps` warps that hold state calls these: before it loads the state, and after it stores it.
-  __forceinline__ void take_over(uint32_t warps) const {
+  // Each of the `warps` warps that hold state calls these: to load the state, and after it stores it.
+  __forceinline__ const float* take_over(uint32_t warps, const float* state) const {
     if (second) while (load_acquire(baton) < warps) {}
+    return after_acquire(state);
   }
   __forceinline__ void hand_on() const {
     __syncwarp();

@@ -41,7 +41,7 @@ def test_a_scan_at_full_size_is_accurate(torch, family, tokens, channels, n, dty
     assert family.scan_error(selective_scan, arguments) <= family.TOLERANCE[getattr(torch, dtype)]
 
 
-@pytest.mark.parametrize(("batch", "n"), [(5, 64), (11, 16)])
+@pytest.mark.parametrize(("batch", "n"), [(1, 64), (5, 64), (11, 16)])
 def test_a_relay_gives_the_bits_of_whole_sequences(torch, family, batch, n):
     *arguments, start = family.channel_arguments((batch, 2001), 2048, n, torch.float32)
     final, relay = start.clone(), selective_scan.specialize(variant="relay")

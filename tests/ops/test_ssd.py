@@ -211,17 +211,20 @@ def test_a_large_models_layer_is_accurate_on_the_gpu(batch, length, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("team", "batch"), [("", 2), ("", 7), ("3", 5), ("3", 11)])
-def test_a_relay_gives_the_bits_of_whole_sequences_on_the_gpu(team, batch):
+@pytest.mark.parametrize(("team", "batch"), [("", 1), ("", 2), ("", 7), ("3", 1), ("3", 5), ("3", 11)])
+@pytest.mark.parametrize("initial", [False, True])
+def test_a_relay_gives_the_bits_of_whole_sequences_on_the_gpu(team, batch, initial):
+    """With a batch of 1, second legs start together with their first legs."""
     torch = pytest.importorskip("torch")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     from benchmarks.families import ssd
 
-    a = ssd.arguments(batch, 2001)
+    a = ssd.arguments(batch, 2001) | {"initial_state": torch.randn(batch, 80, 64, 128).cuda() if initial else None}
     whole = run(a, f"hopper{team}")
     for _ in range(20):
-        assert all(map(torch.equal, run(a, f"hopper_relay{team}"), whole))
+        out = tuple(torch.full_like(result, math.nan) for result in whole)
+        assert all(map(torch.equal, run(a | {"out": out}, f"hopper_relay{team}"), whole))
 
 
 @pytest.mark.gpu
