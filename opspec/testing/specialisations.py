@@ -95,6 +95,8 @@ class Sampler:
             self.rng.shuffle(options)
             if name in static and self.taken % 4 == 1 and self.rng.random() < 0.8:
                 options.sort(reverse=True)  # templates keep their rarest paths for the largest sizes
+            elif name in static and self.taken % 4 == 2 and self.rng.random() < 0.5:
+                options.sort(key=lambda size: not 0 < int(size) < 4)  # less than one vector, or one thread's rows
             elif name in op.example and name in static and self.taken % 4 == 3:
                 options.sort(key=lambda size: size != op.example[name])  # the size that real calls have
             possible = (option for option in options if self._is_open(chosen | {name: option}))

@@ -6,6 +6,7 @@ import pytest
 
 from opspec import ArgumentError
 from opspec.ops import selective_scan, selective_step, ssd_scan, ssd_step
+from opspec.testing import Case, replay
 
 N = 16  # one size for most tests, so that they share their kernels
 whole, split, relay = (selective_scan.specialize(variant=name) for name in ("whole", "split", "relay"))
@@ -79,6 +80,12 @@ def test_a_relay_gives_the_bits_of_whole_sequences():
     final = state.copy()
     np.testing.assert_array_equal(relay(**case, state=state), whole(**case, state=final))
     np.testing.assert_array_equal(state, final)
+
+
+def test_the_state_is_carried_through_more_segments_than_are_loaded_at_once():
+    choices = {"fp8_input": False, "T": "f32", "STATE_DIM": N, "TILE_CHANNELS": 64}
+    case = Case("split", choices, {"BATCH": 1, "LENGTH": 35 * 32, "CHANNELS": 3}, sm_count=35)
+    replay(selective_scan, case, backend="sim")
 
 
 def test_the_largest_state_fits():

@@ -77,7 +77,7 @@ def drawn_calls(variant, count):
 
 @pytest.fixture(scope="module")
 def portable():
-    return list(drawn_calls(1, 200))
+    return list(drawn_calls(1, 400))
 
 
 def test_every_case_suits_its_variant_with_none_thrown_away():
