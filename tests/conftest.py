@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -8,6 +9,14 @@ from opspec.runtime.gpu import device
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := device.absence()):
         pytest.skip(f"needs a GPU, but {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory():
+    """torch keeps what a large test freed, which would starve other workers and the commands that tests start."""
+    yield
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session", autouse=True)
