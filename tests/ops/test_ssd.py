@@ -168,6 +168,16 @@ def test_small_steps_keep_f32_accuracy_after_a_huge_one():
     assert_close(ssd_scan(**a), ssd_scan.reference(**a), np.float32)
 
 
+@pytest.mark.parametrize("variant", ["portable", "mma"])
+def test_equal_steps_do_not_add_up_their_roundings(variant):
+    """Each head decays by the same factor at every token, and the last gains less than its state's last bit."""
+    ones, rates = np.ones((1, 300, 4, 1), np.float32), np.float32([-2e-8, -1.3e-5, -1e-3, 0])
+    x = ones * np.float32([0, 0, 0, 1e-8])[:, None]
+    arrays = {"x": x, "dt": ones[..., 0], "A": rates, "B": ones, "C": ones, "initial_state": ones[:, 0, :, :, None]}
+    expected = np.exp(300 * rates.astype(np.float64)) + np.array([0, 0, 0, 3e-6])
+    np.testing.assert_allclose(run(arrays, variant)[1].ravel(), expected, rtol=1e-6)
+
+
 def test_misaligned_views_give_what_dense_copies_give():
     a = arguments([20])
     shifted = np.concatenate([a["x"][..., :1], a["x"]], axis=-1)[..., 1:]
