@@ -142,6 +142,12 @@ def _hopper_variants() -> list[Variant]:
     whole = {team: ceil_div(_teams(team), SM_COUNT) * job[team] for team in scan}
     relayed = {t: maximum(_teams(t), SM_COUNT) * job[t] * 17 // (16 * SM_COUNT) + 100 + 50 * t for t in (1, 3)}
     fastest_whole = where(STATE_DIM > 128, whole[1], minimum(*whole.values()))
+    # Packed sequences differ in length, so their blocks form no waves, and a long one ends last.
+    packed = {
+        team: (2 * maximum(_teams(team), SM_COUNT) + SM_COUNT) * (chunks * scan[team] + start)
+        for team, start in {1: 140, 2: 95, 3: 185}.items()
+    }
+    cost = {team: where(PACKED & (SEQUENCES > 1), packed[team], whole[team]) for team in scan}
 
     def split(team: int, summarisers: int) -> tuple[_Cut, Size]:
         """Parts that fill the card, in pieces whose summaries do. The last part starts by reading all the others'."""
@@ -162,8 +168,8 @@ def _hopper_variants() -> list[Variant]:
         _split("hopper_split", kernel[1], kernel[1], cut1, when=when[1], prefer=wide & (cut1.parts >= 2)),
         _relayed("hopper_relay3", 3, when=when[3], prefer=wide & relay3_pays),
         _relayed("hopper_relay", 1, when=when[1], prefer=wide & (relayed[1] < fastest_whole)),
-        _whole("hopper3", kernel[3], when=when[3], prefer=wide & (whole[3] < minimum(whole[1], whole[2]))),
-        _whole("hopper2", kernel[2], when=when[2], prefer=wide & (whole[2] < whole[1])),
+        _whole("hopper3", kernel[3], when=when[3], prefer=wide & (cost[3] < minimum(cost[1], cost[2]))),
+        _whole("hopper2", kernel[2], when=when[2], prefer=wide & (cost[2] < cost[1])),
         _whole("hopper", kernel[1], when=when[1], prefer=wide),
     ]
 
