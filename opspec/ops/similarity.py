@@ -17,7 +17,7 @@ from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Dim, DType, Maybe,
 L = Dim("L", min=1, fuzz_max=3)
 B = Dim("B", fuzz_max=2)
 N = Dim("N", max=2**22, edges=(8, 64, 128, 256), fuzz_max=390)
-D = Dim("D", min=1, max=2**29, edges=(8, 64), fuzz_max=140)
+D = Dim("D", min=1, max=2**29, edges=(8, 64), fuzz_max=400)
 T = DType("T", bf16, f16, f32)
 R = DType("R", f32, T)
 

@@ -12,7 +12,7 @@ from opspec.spec.kernels import Kernel, TensorMap, Variant
 from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, aligned, given
 
 BATCH = Dim("BATCH", fuzz_max=2)
-LENGTH = Dim("LENGTH", max=2**31 - 256, edges=(16, 64), fuzz_max=330)
+LENGTH = Dim("LENGTH", max=2**31 - 256, edges=(16, 64), fuzz_max=520)
 HEADS = Dim("HEADS", min=1, fuzz_max=4)
 GROUPS = Dim("GROUPS", min=1, fuzz_max=2)
 HEAD_DIM = Dim("HEAD_DIM", static=True, min=1, max=2**15, edges=(16, 64), fuzz_max=80)
