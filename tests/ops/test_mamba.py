@@ -146,6 +146,13 @@ def test_an_empty_sequence_leaves_the_state(scan):
     np.testing.assert_array_equal(state, before)
 
 
+def test_rows_one_short_of_a_vector_are_not_read_past_their_end():
+    """The simulator faults on the gap after each row."""
+    case, state = channel_case(40, channels=19)
+    padded = {name: np.pad(case[name], [(0, 0), (0, 0), (0, 1)])[..., :19] for name in ("u", "dt")}
+    assert_as_reference(whole, case | padded, state)
+
+
 def test_slices_of_one_projection_give_what_dense_copies_give():
     case, state = channel_case(40)
     names = ("u", "B", "C", "dt")

@@ -99,6 +99,11 @@ def test_other_sizes_and_dtypes_match_a_plain_loop(variant, dtype, sizes):
     assert_close(run(a, variant), ssd_scan.reference(**a), dtype)
 
 
+def test_a_summary_may_take_more_chunks_than_there_are_stages():
+    a = arguments([1600])
+    assert_close(run(a, "hopper_split"), ssd_scan.reference(**a), bfloat16)
+
+
 @pytest.mark.parametrize(("team", "heads", "initial"), [("", 19, True), ("3", 7, False)])
 def test_a_relay_gives_the_bits_of_whole_sequences(team, heads, initial):
     """The simulator has 8 multiprocessors, so of 19 heads some come before those that are cut, and some after."""
