@@ -16,9 +16,10 @@ from opspec.runtime import packing, scalars
 from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.library import Phrases
 from opspec.runtime.gpu.job import Job
+from opspec.runtime.gpu.speller import Speller
 from opspec.runtime.matching import expand
 from opspec.spec.arguments import MAX_LIST_LENGTH, Flag, Scalar, Seed, Tensor, TensorList
-from opspec.spec.expr import PYTHON, Size, spell, substitute, symbols
+from opspec.spec.expr import Size, symbols
 from opspec.spec.formats import Format, find_format
 from opspec.spec.kernels import MAX_THREADS
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
@@ -65,7 +66,7 @@ class Variables:
     """What the checks leave for the second half, each as the text of a Python expression."""
 
     phrases: Phrases
-    known: dict[str, int]
+    speller: Speller
     symbols: dict[str, str] = field(default_factory=dict)
     arrays: dict[str, str] = field(default_factory=dict)
     addresses: dict[str, str] = field(default_factory=dict)
@@ -74,7 +75,7 @@ class Variables:
     geometries: list[list[str]] = field(default_factory=list)  # each kernel's grid, block and shared bytes
 
     def python(self, size: Size) -> str:
-        return spell(substitute(size, self.known), PYTHON, self.symbols.__getitem__)
+        return self.speller.python(size, self.symbols)
 
 
 def write_checks(script: Script, job: Job, phrases: Phrases) -> Variables | None:
@@ -97,7 +98,9 @@ def write_checks(script: Script, job: Job, phrases: Phrases) -> Variables | None
 class _Checks:
     def __init__(self, script: Script, job: Job, phrases: Phrases) -> None:
         self.script, self.job, self.call, self.op, self.phrases = script, job, job.call, job.call.op, phrases
-        self.variables = Variables(phrases, facts(self.op, self.call.match.choices) | {"SM_COUNT": job.device.sm_count})
+        known = facts(self.op, self.call.match.choices) | {"SM_COUNT": job.device.sm_count}
+        positive = {name for name, dim in self.op.dims.items() if dim.min > 0}
+        self.variables = Variables(phrases, Speller(script.let, known, positive))
         self.axes: dict[str, list[str]] = {}
         self.extents: dict[str, str] = {}  # the bytes from each array's first element to the end of its last
 

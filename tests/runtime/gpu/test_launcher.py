@@ -8,7 +8,7 @@ import pytest
 
 from examples.axpy.axpy import axpy
 from opspec import ArgumentError, DeviceError, Operation
-from opspec.ops import dispatch_probability, fused_stack_quant
+from opspec.ops import dispatch_probability, fused_stack_quant, ssd_scan
 from opspec.runtime.runner import Runner
 from tests.runtime.gpu.fake_driver import FakeDriver, real
 from tests.samples.ops import histogram, update
@@ -85,6 +85,13 @@ def draw_dispatch(pick):
     return (ids, table, slots, draws), {"seed": pick([1, 2**64 - 1, 2**64, -1, 5.0]), "offset": pick([0, 7])}
 
 
+def draw_scan(pick):
+    """Sizes on each side of the choices between whole, split and relayed sequences."""
+    batch, length, heads = pick([0, 1, 1, 1, 2, 5]), pick([0, 64, 1100, 4096, 16384]), pick([1, 24, 80])
+    x, B = (torch.empty(batch, length, count, 64, dtype=torch.bfloat16) for count in (heads, 1))
+    return (x, torch.empty(batch, length, heads), torch.empty(heads), B, B), {}
+
+
 @pytest.mark.parametrize(
     "op, draw",
     [
@@ -92,6 +99,7 @@ def draw_dispatch(pick):
         (histogram, draw_histogram),
         (fused_stack_quant, draw_quant),
         (dispatch_probability, draw_dispatch),
+        (ssd_scan, draw_scan),
     ],
 )
 def test_a_launcher_does_what_the_general_path_does(fake, monkeypatch, op, draw):
