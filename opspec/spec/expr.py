@@ -180,10 +180,11 @@ def substitute(size: Size, values: Mapping[str, int]) -> Size:
 
 def walk(size: Size) -> Iterator[Size]:
     """Yield the expression and everything inside it."""
-    yield size
-    if isinstance(size, Node):
-        for arg in size.args:
-            yield from walk(arg)
+    pending = [size]
+    while pending:
+        yield (part := pending.pop())
+        if isinstance(part, Node):
+            pending += part.args[::-1]
 
 
 def symbols(*sizes: Size) -> list[Symbol]:
