@@ -9,7 +9,7 @@ from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.formats import bf16, f16, f32
 from opspec.spec.kernels import Kernel, TensorMap, Variant
-from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, aligned, given
+from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Dim, DType, aligned, given
 
 BATCH = Dim("BATCH", fuzz_max=2)
 LENGTH = Dim("LENGTH", max=2**31 - 256, edges=(16, 64), fuzz_max=520)
@@ -93,9 +93,6 @@ def _mma_variants() -> list[Variant]:
     ]
 
 
-_HOPPER_SHARED = 227 * 1024
-
-
 def _teams(team: int) -> Size:
     return SEQUENCES * GROUPS * ceil_div(HEADS // GROUPS * SLICES, team)
 
@@ -105,7 +102,7 @@ def _hopper_kernel(team: int, role: dict[str, Size], extra_blocks: Size = 0) -> 
     stage = 128 * (2 * WIDTH + team * 64 * (1 + GATED) if output else WIDTH + team * 64)
     # The rest of `Shared` in hopper_shared.cuh: two slots of `mix`, the tables and the barriers.
     rest = (team * 16384 if output else 0) + (10240 if team == 1 else team * 3072) + 1024
-    stages = minimum((_HOPPER_SHARED - rest) // stage, 5)
+    stages = minimum((SHARED_LIMIT - rest) // stage, 5)
     shared = stages * stage + rest
     arrays = ("x", "B", "C", "z", "y") if output else ("x", "B")
     return Kernel(
