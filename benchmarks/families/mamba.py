@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, softplus
 
-from benchmarks.cases import Bar, Case, Contest
+from benchmarks.cases import NAMES, Bar, Case, Contest
 from opspec.ops import selective_scan, selective_step, ssd_step
 
 # Relative errors against f64: rounding the result, plus a few f32 roundings.
@@ -175,10 +175,16 @@ def head_step_contest(batch: int, heads: int, p: int, n: int, groups: int, dtype
 
 
 def _scan(
-    kind: Any, batch: int, length: int, channels: int, n: int, dtype: str = "f32", bar: Bar | None = None
+    kind: Any,
+    batch: int,
+    length: int,
+    channels: int,
+    n: int,
+    dtype: torch.dtype = torch.float32,
+    bar: Bar | None = None,
 ) -> Case:
-    prepare = partial(scan_contest, batch, length, channels, n, _DTYPES[dtype])
-    return Case("selective_scan", f"{dtype} [{batch}, {length}, {channels}], N {n}", kind, prepare, bar)
+    prepare = partial(scan_contest, batch, length, channels, n, dtype)
+    return Case("selective_scan", f"{NAMES[dtype]} [{batch}, {length}, {channels}], N {n}", kind, prepare, bar)
 
 
 def _channel_step(kind: Any, batch: int, channels: int, n: int) -> Case:
@@ -186,26 +192,26 @@ def _channel_step(kind: Any, batch: int, channels: int, n: int) -> Case:
     return Case("selective_step", label, kind, partial(channel_step_contest, batch, channels, n))
 
 
-def _head_step(kind: Any, shape: tuple[int, int, int, int], groups: int, dtype: str, bar: Bar | None = None) -> Case:
-    label = f"{dtype} state {list(shape)}, G {groups}"
-    return Case("ssd_step", label, kind, partial(head_step_contest, *shape, groups, _DTYPES[dtype]), bar)
+def _head_step(
+    kind: Any, shape: tuple[int, int, int, int], groups: int, dtype: torch.dtype, bar: Bar | None = None
+) -> Case:
+    label = f"{NAMES[dtype]} state {list(shape)}, G {groups}"
+    return Case("ssd_step", label, kind, partial(head_step_contest, *shape, groups, dtype), bar)
 
-
-_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 CASES = [
     _scan("headline", 4, 4096, 2048, 64, bar=Bar("peak", 0.40, 0.80)),
     _scan("extra", 1, 65536, 256, 64),
-    _scan("small", 1, 512, 1536, 16, "bf16"),
+    _scan("small", 1, 512, 1536, 16, torch.bfloat16),
     _scan("ragged", 8, 197, 576, 16),
     _scan("large", 10, 16384, 2048, 64),
     _channel_step("headline", 128, 5120, 64),
     _channel_step("small", 1, 1536, 16),
     _channel_step("ragged", 197, 576, 16),
     _channel_step("large", 1280, 5120, 64),
-    _head_step("headline", (128, 80, 64, 128), 1, "f32", Bar("copy", 0.90, 0.97)),
-    _head_step("headline", (128, 80, 64, 128), 1, "bf16", Bar("copy", 0.85, 0.95)),
-    _head_step("small", (1, 24, 64, 128), 1, "f32"),
-    _head_step("ragged", (37, 128, 80, 128), 8, "bf16"),
-    _head_step("large", (1280, 80, 64, 128), 1, "f32"),
+    _head_step("headline", (128, 80, 64, 128), 1, torch.float32, Bar("copy", 0.90, 0.97)),
+    _head_step("headline", (128, 80, 64, 128), 1, torch.bfloat16, Bar("copy", 0.85, 0.95)),
+    _head_step("small", (1, 24, 64, 128), 1, torch.float32),
+    _head_step("ragged", (37, 128, 80, 128), 8, torch.bfloat16),
+    _head_step("large", (1280, 80, 64, 128), 1, torch.float32),
 ]
