@@ -7,10 +7,10 @@ import numpy as np
 from opspec.operation import op
 from opspec.spec.arguments import Tensor
 from opspec.spec.domains import Values
-from opspec.spec.expr import Size, ceil_div
-from opspec.spec.formats import bf16, f16, f32, f64, i32, u64
+from opspec.spec.expr import Size, ceil_div, maximum, minimum
+from opspec.spec.formats import bf16, f16, f32, f64, i32, u32, u64
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import SHARED_LIMIT, Dim, DType
+from opspec.spec.symbols import SHARED_LIMIT, SM_COUNT, Dim, DType
 
 B = Dim("B", fuzz_max=3)
 N = Dim("N", max=65_535, edges=(32,), fuzz_max=40)  # a pair of tokens is packed in 32 bits
@@ -20,16 +20,49 @@ T = DType("T", f32, f16, bf16)
 PAIRS = N * (N - 1) // 2
 
 
-def _variant(name: str, threads: int, loads: int, *, rows: bool, sums: bool = False, prefer: Size = True) -> Variant:
+_ROWS = Kernel("merge/linkage_rows.cu.j2", grid=ceil_div(B * N, 4), block=128, define={"WARPS": 4, "LOADS": 8})
+
+
+def _joins(threads: int, loads: int, *, rows: bool, sums: bool = False, after_rounds: bool = False) -> Kernel:
     """`rows` and `sums` say what the joining block keeps in shared memory."""
     shared = (16 * N if rows else 0) + (8 * PAIRS if sums else 0)
-    joining = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums}
-    kernels = [
-        Kernel("merge/linkage_rows.cu.j2", grid=ceil_div(B * N, 4), block=128, define={"WARPS": 4, "LOADS": 8}),
-        Kernel("merge/linkage_join.cu.j2", grid=B, block=threads, shared=shared, define=joining),
-    ]
-    fits = shared + 2048 <= SHARED_LIMIT if rows else True
-    return Variant(name, kernels, when=fits, prefer=prefer, define={"PAIRS": PAIRS})
+    define = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums, "RESUMES": after_rounds}
+    return Kernel("merge/linkage_join.cu.j2", grid=B, block=threads, shared=shared, define=define)
+
+
+def _one_block(name: str, threads: int, loads: int, *, rows: bool, sums: bool = False, prefer: Size = True) -> Variant:
+    joins = _joins(threads, loads, rows=rows, sums=sums)
+    fits = joins.shared + 2048 <= SHARED_LIMIT if rows else True
+    return Variant(name, [_ROWS, joins], when=fits, prefer=prefer, define={"PAIRS": PAIRS})
+
+
+def _rounds() -> Variant:
+    """Many blocks for each sequence, which pays while there are few sequences. One block makes any joins left over."""
+    threads, most_passes = 512, 128
+    slots = minimum(ceil_div(N, 4), most_passes)
+    workers = minimum(maximum(2 * SM_COUNT // maximum(B, 1), 1), slots)
+    define = {
+        "THREADS": threads,
+        "LOADS": 4,
+        "MOST_PASSES": most_passes,
+        "SLOTS": slots,  # for a round's passes
+        "WORKERS": workers,  # blocks for each sequence
+        "BREAK_EVEN": 2 + 3 * B // 4,  # the joins that one block makes in the time of a round, on an H100
+    }
+    rounds = Kernel("merge/linkage_rounds.cu.j2", grid=B * workers, block=threads, min_blocks=2, define=define)
+    return Variant(
+        "rounds",
+        [_ROWS, rounds, _joins(1024, 4, rows=False, after_rounds=True)],
+        prefer=(N > 512) & (64 * B <= N) & (8 * B <= SM_COUNT),
+        define={"PAIRS": PAIRS},
+        scratch={
+            "counters": Tensor(u32, B, 2, fill=0),
+            "progress": Tensor(u32, B, 2, fill=0),
+            "cluster_states": Tensor(u32, B, N),
+            "pass_states": Tensor(u64, B, 2, slots, 2),
+            "new_sums": Tensor(f64, B, slots, N),
+        },
+    )
 
 
 def _symmetric(matrices: np.ndarray, rng: "np.random.Generator", sizes: Mapping[str, int]) -> np.ndarray:
@@ -59,10 +92,11 @@ def _cluster(similarity: np.ndarray, num_clusters: int) -> np.ndarray:
     inputs={"similarity": Tensor(T, B, N, N, values=Values(special=True, shape=_symmetric)), "num_clusters": CLUSTERS},
     outputs={"labels": Tensor(i32, B, N)},
     variants=[
-        _variant("on_chip", 256, 1, rows=True, sums=True),
-        _variant("short", 512, 1, rows=True, prefer=N <= 512),
-        _variant("long", 1024, 4, rows=True),
-        _variant("portable", 1024, 4, rows=False),
+        _one_block("on_chip", 256, 1, rows=True, sums=True),
+        _one_block("short", 512, 1, rows=True, prefer=N <= 512),
+        _rounds(),
+        _one_block("long", 1024, 4, rows=True),
+        _one_block("portable", 1024, 4, rows=False),
     ],
     scratch={"pair_sums": Tensor(f64, B, PAIRS), "row_states": Tensor(u64, B, N, 2)},
     requires=[(CLUSTERS <= N, "there cannot be more clusters than tokens")],

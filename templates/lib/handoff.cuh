@@ -13,7 +13,7 @@ __forceinline__ uint32_t load_acquire(const uint32_t* counter) {
 
 // Read what was handed over through this pointer. Arrays are __restrict__, so the compiler may otherwise take the data for
 // constant, and load it before the wait.
-template <class Element> __forceinline__ const Element* after_acquire(const Element* data) {
+template <class Element> __forceinline__ Element* after_acquire(Element* data) {
   asm volatile("" : "+l"(data) :: "memory");
   return data;
 }

@@ -16,25 +16,36 @@ struct Candidate {
     const int64_t bits = __double_as_longlong(mean == 0.0 ? 0.0 : mean);
     return {uint64_t(bits ^ (bits >> 63 | INT64_MIN)), ~(row << 16 | partner)};
   }
+  __forceinline__ double mean() const { return __longlong_as_double(merit ^ (~int64_t(merit) >> 63 | INT64_MIN)); }
   __forceinline__ uint32_t row() const { return ~pair >> 16; }
   __forceinline__ uint32_t partner() const { return ~pair & 0xffff; }
-  __forceinline__ bool beats(Candidate other) const {
-    return merit > other.merit || (merit == other.merit && pair > other.pair);
+  __forceinline__ bool beats(Candidate other) const {  // || and && would become branches
+    return (merit > other.merit) | ((merit == other.merit) & (pair > other.pair));
   }
   __forceinline__ void keep_better(Candidate other) {
     if (other.beats(*this)) *this = other;
   }
-  __forceinline__ Candidate best_in_warp() const {
-    const uint32_t high = warp_max(uint32_t(merit >> 32));
-    const uint32_t low = warp_max(uint32_t(merit >> 32) == high ? uint32_t(merit) : 0u);
+  template <int WIDTH = 32> __forceinline__ Candidate best_in_warp() const {
+    const uint32_t high = warp_max<WIDTH>(uint32_t(merit >> 32));
+    const uint32_t low = warp_max<WIDTH>(uint32_t(merit >> 32) == high ? uint32_t(merit) : 0u);
     const uint64_t top = uint64_t(high) << 32 | low;
-    return {top, warp_max(merit == top ? pair : 0u)};
+    return {top, warp_max<WIDTH>(merit == top ? pair : 0u)};
   }
 };
 
 // What is known of one row of the triangle: its best candidate, and the tokens in its cluster.
+// If its partner is STALE, the merit is only an upper bound. A row that has been joined to an earlier one has merit and
+// size 0, and that row's number in place of its pair.
+constexpr uint32_t STALE = 0;
 struct alignas(16) Row {
   uint64_t merit;
   uint32_t pair, size;
   __forceinline__ Candidate best() const { return {merit, pair}; }
+  __forceinline__ void make_stale() { pair |= 0xffff; }
+};
+
+// How far linkage_rounds.cu.j2 has come with a sequence.
+struct Progress {
+  uint32_t joins;  // in earlier rounds
+  uint32_t kept;   // passes of this round
 };

@@ -5,7 +5,8 @@ from ml_dtypes import bfloat16
 from opspec import ArgumentError
 from opspec.ops import average_linkage
 
-VARIANTS = ["on_chip", "short", "long", "portable"]
+VARIANTS = ["on_chip", "short", "rounds", "long", "portable"]
+in_rounds = average_linkage.specialize(variant="rounds")
 
 
 def cosines(batch, tokens, lean=0.0):
@@ -24,6 +25,22 @@ def scipy_labels(similarity, clusters):
         numbers = {}
         rows.append([numbers.setdefault(c, len(numbers)) for c in hierarchy.fcluster(tree, clusters, "maxclust")])
     return np.array(rows, np.int32)
+
+
+AWKWARD = {
+    "ties": [-1, 0, 1, 2, 3],
+    "roundings": [-(2.0**60), -1, 2.0**-60, 1, 3, 2.0**60],
+    "infinities": [-np.inf, np.nan, np.inf, 0, 1, 2],
+}
+
+
+def awkward(kind, batch, tokens):
+    """Gaussian similarities, with about six in each row replaced."""
+    rng = np.random.default_rng(tokens)
+    shape = (batch, tokens, tokens)
+    values = np.round(rng.normal(size=shape) * 8) / 32
+    upper = np.triu(np.where(rng.random(shape) < 6 / tokens, rng.choice(AWKWARD[kind], shape), values), 1)
+    return (upper + upper.mT).astype(np.float32)
 
 
 def pairs(tokens, background, values):
@@ -45,10 +62,11 @@ def test_the_reference_agrees_with_scipy():
     np.testing.assert_array_equal(average_linkage.reference(similarity, 7), scipy_labels(similarity, 7))
 
 
-def test_a_thread_may_have_several_rows():
-    similarity = cosines(1, 530)
-    labels = average_linkage.specialize(variant="short")(similarity, 515)
-    np.testing.assert_array_equal(labels, scipy_labels(similarity, 515))
+@pytest.mark.parametrize(("variant", "tokens", "joins"), [("short", 530, 15), ("rounds", 2100, 40)])
+def test_a_thread_may_have_several_rows(variant, tokens, joins):
+    similarity = cosines(1, tokens)
+    labels = average_linkage.specialize(variant=variant)(similarity, tokens - joins)
+    np.testing.assert_array_equal(labels, scipy_labels(similarity, tokens - joins))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +91,7 @@ def test_a_thread_may_have_several_rows():
 )
 def test_cases_worked_by_hand(similarity, clusters, labels):
     assert average_linkage(similarity, clusters).tolist() == [labels]
+    assert in_rounds(similarity, clusters).tolist() == [labels]
     assert average_linkage.reference(similarity, clusters).tolist() == [labels]
 
 
@@ -80,6 +99,37 @@ def test_many_ties_break_as_in_the_reference():
     upper = np.triu(np.random.default_rng(0).integers(-1, 3, (12, 33, 33)), 1)
     similarity = (upper + upper.mT).astype(bfloat16)
     np.testing.assert_array_equal(average_linkage(similarity, 4), average_linkage.reference(similarity, 4))
+
+
+def test_joins_of_one_round_add_their_sums_in_the_order_of_one_at_a_time():
+    """(0, 1) joins first, so its sum with (2, 3) is (big + 1) + (-big + 1) = 0. The other order gives 2."""
+    big = 2.0**60
+    across = {(0, 2): big, (1, 2): 1, (0, 3): -big, (1, 3): 1}
+    similarity = pairs(24, -1, {(0, 1): 4 * big, (2, 3): 2 * big, (4, 5): 0.25, **across})
+    assert in_rounds(similarity, 21)[0, :7].tolist() == [0, 0, 1, 1, 2, 2, 3]
+
+
+def test_a_new_cluster_can_become_the_best_partner_of_an_earlier_row():
+    """Token 0's sum with 2, 3 and 5 rounds up to 3. That mean ties with (0, 4), and comes first."""
+    with_first = {(0, 2): 2, (0, 3): -(2.0**-52), (0, 4): 1, (0, 5): 1}
+    similarity = pairs(24, -1, {(2, 3): 9, (2, 5): 1.5, (3, 5): 1.5, **with_first})
+    assert in_rounds(similarity, 21)[0, :6].tolist() == [0, 1, 0, 0, 2, 0]
+
+
+def test_a_round_narrows_its_list_when_the_best_rows_crowd_into_few_groups():
+    tokens = 64  # in 8 groups, by their remainder; the last two groups hold the worst rows
+    rng = np.random.default_rng(0)
+    upper = np.triu(rng.random((tokens, tokens)) - 9.0 * (np.arange(tokens) % 8 >= 6)[:, None], 1)
+    similarity = (upper + upper.T).astype(np.float32)[None]
+    np.testing.assert_array_equal(in_rounds(similarity, 44), scipy_labels(similarity, 44))
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_rounds_match_the_reference_on_ties_and_roundings(kind):
+    similarity = awkward(kind, 2, 72)
+    with np.errstate(invalid="ignore"):
+        expected = average_linkage.reference(similarity, 30)
+    np.testing.assert_array_equal(in_rounds(similarity, 30), expected)
 
 
 @pytest.mark.parametrize("clusters", [0, -1, 5])
@@ -92,9 +142,24 @@ def test_an_impossible_number_of_clusters_is_refused(clusters):
 @pytest.mark.parametrize("lean", [0, 4])
 @pytest.mark.parametrize(
     ("batch", "tokens", "clusters", "pins"),
-    [(64, 197, 98, {}), (3, 257, 2, {}), (1, 4096, 1024, {}), (1, 4200, 30, {"variant": "portable"})],
+    [
+        (64, 197, 98, {}),
+        (3, 257, 2, {}),
+        (1, 4096, 1024, {}),
+        (1, 4200, 30, {"variant": "portable"}),
+        (16, 1025, 1, {}),
+    ],
 )
 def test_full_sizes_give_scipys_partition(batch, tokens, clusters, pins, lean):
     similarity = cosines(batch, tokens, lean)
     labels = average_linkage.specialize(**pins)(similarity, clusters)
     np.testing.assert_array_equal(labels, scipy_labels(similarity, clusters))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize(("batch", "tokens", "clusters"), [(1, 4500, 1000), (9, 577, 1), (300, 130, 40)])
+def test_rounds_give_the_labels_of_one_join_at_a_time(kind, batch, tokens, clusters):
+    similarity = awkward(kind, batch, tokens)
+    expected = average_linkage.specialize(variant="portable")(similarity, clusters)
+    np.testing.assert_array_equal(in_rounds(similarity, clusters), expected)
