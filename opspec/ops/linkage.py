@@ -23,10 +23,10 @@ PAIRS = N * (N - 1) // 2
 _ROWS = Kernel("merge/linkage_rows.cu.j2", grid=ceil_div(B * N, 4), block=128, define={"WARPS": 4, "LOADS": 8})
 
 
-def _joins(threads: int, loads: int, *, rows: bool, sums: bool = False, after_rounds: bool = False) -> Kernel:
-    """`rows` and `sums` say what the joining block keeps in shared memory."""
+def _joins(threads: int, loads: int, *, rows: bool, sums: bool = False, turn: str = "only") -> Kernel:
+    """`rows` and `sums` say what the joining block keeps in shared memory; `turn`, where it comes among rounds."""
     shared = (16 * N if rows else 0) + (8 * PAIRS if sums else 0)
-    define = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums, "RESUMES": after_rounds}
+    define = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums, "TURN": turn}
     return Kernel("merge/linkage_join.cu.j2", grid=B, block=threads, shared=shared, define=define)
 
 
@@ -50,14 +50,15 @@ def _rounds() -> Variant:
         "BREAK_EVEN": 2 + 3 * B // 4,  # the joins that one block makes in the time of a round, on an H100
     }
     rounds = Kernel("merge/linkage_rounds.cu.j2", grid=B * workers, block=threads, min_blocks=2, define=define)
+    between, last = (_joins(1024, 4, rows=False, turn=turn) for turn in ("between", "last"))
     return Variant(
         "rounds",
-        [_ROWS, rounds, _joins(1024, 4, rows=False, after_rounds=True)],
+        [_ROWS, rounds, between, rounds, last],
         prefer=(N > 512) & (64 * B <= N) & (8 * B <= SM_COUNT),
         define={"PAIRS": PAIRS},
         scratch={
             "counters": Tensor(u32, B, 2, fill=0),
-            "progress": Tensor(u32, B, 2, fill=0),
+            "progress": Tensor(u32, B, 3, fill=0),
             "cluster_states": Tensor(u32, B, N),
             "pass_states": Tensor(u64, B, 2, slots, 2),
             "new_sums": Tensor(f64, B, slots, N),

@@ -44,8 +44,9 @@ struct alignas(16) Row {
   __forceinline__ void make_stale() { pair |= 0xffff; }
 };
 
-// How far linkage_rounds.cu.j2 has come with a sequence.
+// How far a sequence has come, where linkage_rounds.cu.j2 and linkage_join.cu.j2 take turns.
 struct Progress {
-  uint32_t joins;  // in earlier rounds
-  uint32_t kept;   // passes of this round
+  uint32_t joins;
+  uint32_t earlier_joins;  // when the rounds began their turn
+  uint32_t kept;           // passes of this round
 };

@@ -58,7 +58,7 @@ __forceinline__ uint32_t gather_best(const Sequence& s, Row* list) {
   }
 }
 
-// List the best rows in order. A row is only searched if its pair is stale, or shares a cluster with an earlier pair.
+// List the best rows in order. One whose pair is stale, or shares a cluster with an earlier pair, is searched, not joined.
 __forceinline__ void list_passes(const Sequence& s) {
   __shared__ Row list[MOST_PASSES];
   __shared__ uint2 wanted[MOST_PASSES];

@@ -124,6 +124,14 @@ def test_a_round_narrows_its_list_when_the_best_rows_crowd_into_few_groups():
     np.testing.assert_array_equal(in_rounds(similarity, 44), scipy_labels(similarity, 44))
 
 
+def test_rounds_and_one_block_take_turns_over_two_chains():
+    """Tokens 0 to 23 join one by one, then twelve separate pairs, then tokens 48 to 95 one by one."""
+    similarity = pairs(100, 0, {(i, i + 1): 2 for i in range(24, 48, 2)})
+    similarity[0, :24, :24], similarity[0, 48:96, 48:96] = 3, 1
+    labels = [0] * 24 + [1 + i // 2 for i in range(24)] + [13] * 47 + [14, 15, 16, 17, 18]
+    assert in_rounds(similarity, 19).tolist() == [labels]
+
+
 @pytest.mark.parametrize("kind", AWKWARD)
 def test_rounds_match_the_reference_on_ties_and_roundings(kind):
     similarity = awkward(kind, 2, 72)
