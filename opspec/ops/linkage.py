@@ -59,6 +59,7 @@ def _rounds() -> Variant:
         scratch={
             "counters": Tensor(u32, B, 2, fill=0),
             "progress": Tensor(u32, B, 3, fill=0),
+            "past_chain": Tensor(u32, 1, fill=0),
             "cluster_states": Tensor(u32, B, N),
             "pass_states": Tensor(u64, B, 2, slots, 2),
             "new_sums": Tensor(f64, B, slots, N),

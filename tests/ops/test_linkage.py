@@ -130,6 +130,8 @@ def test_rounds_and_one_block_take_turns_over_two_chains():
     similarity[0, :24, :24], similarity[0, 48:96, 48:96] = 3, 1
     labels = [0] * 24 + [1 + i // 2 for i in range(24)] + [13] * 47 + [14, 15, 16, 17, 18]
     assert in_rounds(similarity, 19).tolist() == [labels]
+    beside_one_chain = np.concatenate([similarity, pairs(100, 1, {})])
+    assert in_rounds(beside_one_chain, 19).tolist() == [labels, [0] * 82 + list(range(1, 19))]
 
 
 @pytest.mark.parametrize("kind", AWKWARD)
