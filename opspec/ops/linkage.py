@@ -26,8 +26,8 @@ _ROWS = Kernel("merge/linkage_rows.cu.j2", grid=ceil_div(B * N, 4), block=128, d
 def _joins(threads: int, loads: int, *, rows: bool, sums: bool = False, turn: str = "only") -> Kernel:
     """`rows` and `sums` say what the joining block keeps in shared memory; `turn`, where it comes among rounds."""
     shared = (16 * N if rows else 0) + (8 * PAIRS if sums else 0)
-    define = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums, "TURN": turn}
-    return Kernel("merge/linkage_join.cu.j2", grid=B, block=threads, shared=shared, define=define)
+    define = {"THREADS": threads, "LOADS": loads, "SHARED_ROWS": rows, "SHARED_SUMS": sums}
+    return Kernel("merge/linkage_join.cu.j2", grid=B, block=threads, shared=shared, define={**define, "TURN": turn})
 
 
 def _one_block(name: str, threads: int, loads: int, *, rows: bool, sums: bool = False, prefer: Size = True) -> Variant:
