@@ -156,6 +156,7 @@ def test_an_impossible_number_of_clusters_is_refused(clusters):
         (64, 197, 98, {}),
         (3, 257, 2, {}),
         (1, 4096, 1024, {}),
+        (1, 4096, 1024, {"variant": "long"}),
         (1, 4200, 30, {"variant": "portable"}),
         (16, 1025, 1, {}),
     ],
