@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 from opspec import ARCH, CompileError
 from opspec.codegen.architecture import TESTED, capability
-from opspec.codegen.choices import call_choices, example_size
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import plans
-from opspec.runtime import registry
+from opspec.codegen.lowering.choices import call_choices, example_size
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import plans
+from opspec.runtime.store import registry
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import substitute
 from opspec.spec.kernels import Variant

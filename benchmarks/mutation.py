@@ -29,7 +29,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from opspec.operation import Operation
-from opspec.runtime import registry
+from opspec.runtime.store import registry
 from opspec.templates import ROOT
 from opspec.testing.coverage import Line, code_lines, rendered_lines
 from opspec.testing.fuzzer import Options, search

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import families, report, timing
 from benchmarks.cases import Case
-from opspec.codegen import nvrtc
+from opspec.codegen.cuda import nvrtc
 
 _ORDER = ("quant", "dispatch", "similarity", "merge", "quickmerge", "ssd", "mamba", "attention")
 

@@ -3,8 +3,8 @@
 import shlex
 import sys
 
-from opspec.codegen.choices import is_set
-from opspec.codegen.plan import Plan
+from opspec.codegen.lowering.choices import is_set
+from opspec.codegen.lowering.plan import Plan
 from opspec.spec.declaration import Declaration
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from opspec.codegen import documents
 from opspec.codegen.architecture import canonical
-from opspec.codegen.choices import Choice, Choices
 from opspec.codegen.documents import Fields
+from opspec.codegen.lowering.choices import Choice, Choices
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.settable import call_names, read_choices
+from opspec.codegen.lowering.specialisation import plans
 from opspec.codegen.origin import is_library
-from opspec.codegen.plan import Plan
-from opspec.codegen.settable import call_names, read_choices
-from opspec.codegen.specialisation import plans
 from opspec.errors import ArgumentError, CompileError
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, substitute, where

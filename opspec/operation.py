@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
-from opspec.codegen.choices import Choice, Choices, describe
+from opspec.codegen.lowering.choices import Choice, Choices, describe
 from opspec.errors import ArgumentError
 from opspec.interop import routing
 from opspec.spec.accuracy import Accuracy
@@ -20,7 +20,7 @@ from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param
 
 if TYPE_CHECKING:
-    from opspec.runtime.runner import Runner
+    from opspec.runtime.call.runner import Runner
     from opspec.runtime.tuner.search import Tuning
 
 P = ParamSpec("P")
@@ -43,7 +43,7 @@ class Operation(Generic[P]):
     @functools.cached_property
     def _runner(self) -> "Runner":
         from opspec.interop import dispatch
-        from opspec.runtime.runner import Runner
+        from opspec.runtime.call.runner import Runner
 
         return Runner(self._declaration, self._pins, dispatch.run)
 
@@ -137,8 +137,8 @@ class Operation(Generic[P]):
 
         Later calls in this size class on this kind of card use it. Whatever is pinned is not searched.
         """
-        from opspec.runtime.call import check_call
-        from opspec.runtime.runner import naming
+        from opspec.runtime.call.checks import check_call
+        from opspec.runtime.call.runner import naming
         from opspec.runtime.tuner import search, workbench
 
         arguments = self._name_arguments(args, kwargs, self.__signature__)

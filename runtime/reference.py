@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from opspec.codegen.choices import format_of
+from opspec.codegen.lowering.choices import format_of
 from opspec.errors import SpecError
 from opspec.runtime.arrays.view import HOST, View
-from opspec.runtime.call import Call
+from opspec.runtime.call.checks import Call
+from opspec.runtime.call.packing import fresh_key
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import download, upload
-from opspec.runtime.packing import fresh_key
 from opspec.spec import compare
 from opspec.spec.accuracy import Sensitivity, Within
 from opspec.spec.arguments import Scalar, Seed, Tensor

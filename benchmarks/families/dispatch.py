@@ -9,16 +9,16 @@ import torch
 from cuda.bindings import driver
 
 from benchmarks.cases import Bar, Case, Contest
-from opspec.codegen import nvrtc, render
-from opspec.codegen.plan import Plan
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda import nvrtc, render
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import Plan
 from opspec.ops import dispatch_probability
-from opspec.runtime.call import check_call
-from opspec.runtime.disk_cache import DiskCache
+from opspec.runtime.call.checks import check_call
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device, modules
 from opspec.runtime.gpu.job import Job, KernelStep
-from opspec.runtime.program import Selector
-from opspec.runtime.registry import Registry
+from opspec.runtime.store.disk_cache import DiskCache
+from opspec.runtime.store.registry import Registry
 
 _OP = dispatch_probability._declaration
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

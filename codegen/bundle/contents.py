@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opspec.codegen.choices import Choice, Choices, call_choices, is_set
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import specialise
+from opspec.codegen.lowering.choices import Choice, Choices, call_choices, is_set
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import specialise
 from opspec.codegen.tuning import Winner, tuned_plans
 from opspec.spec.declaration import Declaration
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from opspec.codegen.choices import Choices
-from opspec.codegen.plan import KernelPlan, MapLayout, Parameter, Plan, Scratch
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.choices import Choices
+from opspec.codegen.lowering.plan import KernelPlan, MapLayout, Parameter, Plan, Scratch
 from opspec.spec.expr import from_json, to_json
 from opspec.spec.formats import FORMATS
 from opspec.templates import ROOT

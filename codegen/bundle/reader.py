@@ -6,12 +6,12 @@ from pathlib import Path
 
 from opspec.codegen.bundle import manifest
 from opspec.codegen.bundle.manifest import Json
-from opspec.codegen.choices import Choices, is_set
-from opspec.codegen.nvrtc import Binary
+from opspec.codegen.cuda.nvrtc import Binary
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.choices import Choices, is_set
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import specialise
 from opspec.codegen.origin import build_command, is_library
-from opspec.codegen.plan import Plan
-from opspec.codegen.sources import Sources
-from opspec.codegen.specialisation import specialise
 from opspec.errors import CompileError
 from opspec.spec.arguments import Scalar, Seed, Tensor
 from opspec.spec.declaration import Declaration

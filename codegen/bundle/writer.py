@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opspec.codegen import compiler, documents, nvrtc
+from opspec.codegen import documents
 from opspec.codegen.bundle import manifest
 from opspec.codegen.bundle.contents import Specialisation
-from opspec.codegen.compiler import Build
+from opspec.codegen.cuda import compiler, nvrtc
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan
 from opspec.codegen.origin import is_library
-from opspec.codegen.plan import KernelPlan
-from opspec.codegen.sources import Sources
 from opspec.errors import ArgumentError
 from opspec.version import VERSION
 

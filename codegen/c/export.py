@@ -11,8 +11,8 @@ import numpy as np
 from opspec.codegen.bundle.contents import Specialisation
 from opspec.codegen.c.signature import CODES
 from opspec.codegen.c.tables import Shared, Tables, format_row
-from opspec.codegen.compiler import Build
-from opspec.codegen.plan import LIST_CAPACITY, KernelPlan
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.lowering.plan import LIST_CAPACITY, KernelPlan
 from opspec.errors import ArgumentError
 from opspec.spec.arguments import MAX_RANK
 from opspec.spec.declaration import Declaration

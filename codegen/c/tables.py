@@ -9,9 +9,9 @@ from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.bundle.contents import Specialisation
 from opspec.codegen.c import signature
 from opspec.codegen.c.signature import CODES
-from opspec.codegen.choices import format_of
-from opspec.codegen.compiler import Build
-from opspec.codegen.plan import KernelPlan, MapLayout, Parameter, Plan, longest_list
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.lowering.choices import format_of
+from opspec.codegen.lowering.plan import KernelPlan, MapLayout, Parameter, Plan, longest_list
 from opspec.spec.arguments import Scalar, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, Symbol, substitute, where

@@ -8,13 +8,13 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, err, print_json
 from opspec.cli.workloads import Settings, Workload, workloads
-from opspec.codegen.choices import describe, facts
+from opspec.codegen.lowering.choices import describe, facts
 from opspec.errors import ArgumentError
-from opspec.runtime.call import Call
+from opspec.runtime.call.checks import Call
+from opspec.runtime.call.packing import measure
+from opspec.runtime.call.program import Selector
+from opspec.runtime.call.runner import naming
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.packing import measure
-from opspec.runtime.program import Selector
-from opspec.runtime.runner import naming
 from opspec.runtime.tuner.workbench import Workbench
 from opspec.testing.limits import Limits, measure_limits
 

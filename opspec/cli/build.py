@@ -15,13 +15,14 @@ from opspec.codegen.architecture import canonical
 from opspec.codegen.bundle import writer
 from opspec.codegen.bundle.contents import Narrowed, Specialisation, merged, specialisations, unset_sizes
 from opspec.codegen.c import export
-from opspec.codegen.choices import example_size
-from opspec.codegen.compiler import Build
-from opspec.codegen.plan import KernelPlan
-from opspec.codegen.settable import call_names, read_choices, settable
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.lowering.choices import example_size
+from opspec.codegen.lowering.plan import KernelPlan
+from opspec.codegen.lowering.settable import call_names, read_choices, settable
 from opspec.errors import ArgumentError, CompileError, Error
-from opspec.runtime import records, settings
-from opspec.runtime.building import Kernels
+from opspec.runtime import settings
+from opspec.runtime.store import records
+from opspec.runtime.store.building import Kernels
 from opspec.spec.declaration import Declaration
 from opspec.testing.targets import find
 

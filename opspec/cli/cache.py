@@ -6,7 +6,7 @@ import typer
 
 from opspec.cli.console import AsJson, print_json
 from opspec.errors import Error
-from opspec.runtime import registry
+from opspec.runtime.store import registry
 
 app = typer.Typer(help="Show, list or clear the cache of compiled kernels.")
 

@@ -9,12 +9,15 @@ import numpy as np
 import typer
 
 from opspec.cli.console import AsJson, print_json
-from opspec.codegen import nvrtc, tuning
+from opspec.codegen import tuning
+from opspec.codegen.cuda import nvrtc
 from opspec.errors import Error
 from opspec.ops import block_dequant
-from opspec.runtime import host_calls, program, registry, settings
+from opspec.runtime import settings
+from opspec.runtime.call import host_calls, program
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
+from opspec.runtime.store import registry
 from opspec.spec.formats import e4m3, f32
 
 # The oldest release of each that has what opspec calls: tags on custom ops, and buffer_callback.

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opspec.codegen.choices import Choice
-from opspec.codegen.settable import parse_choice, settable
+from opspec.codegen.lowering.choices import Choice
+from opspec.codegen.lowering.settable import parse_choice, settable
 from opspec.errors import ArgumentError
 from opspec.spec.declaration import Declaration
 

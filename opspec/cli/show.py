@@ -6,13 +6,14 @@ import typer
 
 from opspec.cli.console import AsJson, print_json
 from opspec.cli.narrowing import narrow
-from opspec.codegen import compiler
 from opspec.codegen.architecture import canonical
-from opspec.codegen.choices import Choice, call_choices
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import plans
+from opspec.codegen.cuda import compiler
+from opspec.codegen.lowering.choices import Choice, call_choices
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import plans
 from opspec.errors import ArgumentError, CompileError
-from opspec.runtime import host_calls, registry
+from opspec.runtime.call import host_calls
+from opspec.runtime.store import registry
 from opspec.spec.declaration import Declaration
 from opspec.spec.summary import summary
 from opspec.testing.targets import find

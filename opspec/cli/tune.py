@@ -9,11 +9,11 @@ import typer
 from opspec.cli.console import AsJson, Targets, err, print_json
 from opspec.cli.workloads import Settings, Workload, workloads
 from opspec.codegen import tuning
-from opspec.codegen.choices import describe
+from opspec.codegen.lowering.choices import describe
 from opspec.errors import ArgumentError, KernelFault
 from opspec.runtime import settings
+from opspec.runtime.call.runner import naming
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.runner import naming
 from opspec.runtime.tuner import search
 from opspec.runtime.tuner.workbench import Workbench
 

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from opspec.cli.narrowing import narrow
-from opspec.codegen.choices import Choice, call_choices, describe, example_size
+from opspec.codegen.lowering.choices import Choice, call_choices, describe, example_size
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
-from opspec.runtime.call import Call, check_call
+from opspec.runtime.call.checks import Call, check_call
 from opspec.spec.arguments import Flag, Scalar
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case

@@ -6,7 +6,7 @@ from typing import Any
 
 from opspec.errors import ArgumentError
 from opspec.interop import routing
-from opspec.runtime.runner import Runner, as_result, as_tuple
+from opspec.runtime.call.runner import Runner, as_result, as_tuple
 
 
 def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:

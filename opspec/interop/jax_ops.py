@@ -11,15 +11,15 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from opspec.errors import ArgumentError, Error
 from opspec.interop.shapes import input_shapes, match_shapes
-from opspec.runtime import packing
 from opspec.runtime.arrays import dlpack
 from opspec.runtime.arrays.foreign_arrays import Foreign
 from opspec.runtime.arrays.view import HOST, View
-from opspec.runtime.call import Call, check_call, check_scalars
+from opspec.runtime.call import packing
+from opspec.runtime.call.checks import Call, check_call, check_scalars
+from opspec.runtime.call.runner import Runner, as_result, naming
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.job import Job, aligned_size
 from opspec.runtime.gpu.staging import download
-from opspec.runtime.runner import Runner, as_result, naming
 from opspec.spec.arguments import Scalar, Seed
 from opspec.spec.symbols import DType
 

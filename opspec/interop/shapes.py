@@ -5,8 +5,8 @@ from typing import Any
 
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.view import Shaped
-from opspec.runtime.call import is_present, members, stacked
-from opspec.runtime.matching import Match, match
+from opspec.runtime.call.checks import is_present, members, stacked
+from opspec.runtime.call.matching import Match, match
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import find_format
 

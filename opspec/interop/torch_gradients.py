@@ -7,7 +7,7 @@ import torch
 
 from opspec.errors import ArgumentError, Error
 from opspec.interop.routing import leaves
-from opspec.runtime.runner import as_tuple
+from opspec.runtime.call.runner import as_tuple
 from opspec.spec.declaration import Declaration
 
 

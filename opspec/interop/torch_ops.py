@@ -12,10 +12,10 @@ import torch
 from opspec.errors import ArgumentError
 from opspec.interop.routing import OPS_BY_TOKEN, leaves
 from opspec.interop.shapes import match_shapes, shaped
-from opspec.runtime import scalars
 from opspec.runtime.arrays.torch_arrays import TORCH
-from opspec.runtime.call import check_output, named_outputs
-from opspec.runtime.runner import Runner, as_result, as_tuple, naming
+from opspec.runtime.call import scalars
+from opspec.runtime.call.checks import check_output, named_outputs
+from opspec.runtime.call.runner import Runner, as_result, as_tuple, naming
 from opspec.spec.arguments import Argument, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.formats import Format, find_format, u64
 from opspec.spec.summary import summary

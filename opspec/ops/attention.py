@@ -21,7 +21,7 @@ from opspec.ops.attention_stages import (
     weighted_values,
 )
 from opspec.ops.composition import on_behalf
-from opspec.runtime import scalars
+from opspec.runtime.call import scalars
 from opspec.runtime.readback import allowing_f64, as_single_rows, fetch, obstacle_to_waiting, shape_of
 
 

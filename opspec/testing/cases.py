@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opspec.codegen.choices import Choice, facts, format_of
-from opspec.codegen.plan import longest_list
+from opspec.codegen.lowering.choices import Choice, facts, format_of
+from opspec.codegen.lowering.plan import longest_list
 from opspec.operation import Operation
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration

@@ -4,12 +4,12 @@ import dataclasses
 import time
 from collections.abc import Iterator
 
-from opspec.codegen.choices import Choices, call_choices
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import plans
+from opspec.codegen.lowering.choices import Choices, call_choices
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import plans
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
-from opspec.runtime.program import current_bundle
+from opspec.runtime.call.program import current_bundle
 from opspec.testing.cases import Case
 from opspec.testing.fuzzer import Options
 from opspec.testing.report import Failure, Report

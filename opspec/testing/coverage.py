@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from opspec.codegen.plan import Plan
-from opspec.codegen.sources import Sources
-from opspec.runtime.host_calls import simulated_module
-from opspec.runtime.program import Program
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import Plan
+from opspec.runtime.call.host_calls import simulated_module
+from opspec.runtime.call.program import Program
 from opspec.spec.declaration import Declaration
 from opspec.testing.trial import Outcome
 
@@ -23,7 +23,7 @@ def code_lines(text: str) -> list[str]:
 
 def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
     """The template lines that Jinja puts into the plan's CUDA."""
-    from opspec.codegen.render import render
+    from opspec.codegen.cuda.render import render
 
     return {line for kernel in plan.kernels for line in render(kernel, Sources.of(kernel.template, op.folder)).origins}
 

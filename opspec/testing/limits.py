@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
-from opspec.runtime.call import check_call
+from opspec.runtime.call.checks import check_call
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
-from opspec.runtime.program import Selector
 from opspec.runtime.tuner.clock import Clock
 from opspec.runtime.tuner.workbench import Workbench
 from opspec.spec.accuracy import Exact

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opspec.codegen.choices import describe
+from opspec.codegen.lowering.choices import describe
 from opspec.operation import Operation
 from opspec.testing.cases import Case
 from opspec.testing.trial import Finding, Outcome, Venue

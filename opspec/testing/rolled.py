@@ -13,12 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from opspec.codegen.nvrtc import compile_cuda
-from opspec.codegen.render import render
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda.nvrtc import compile_cuda
+from opspec.codegen.cuda.render import render
+from opspec.codegen.cuda.sources import Sources
 from opspec.errors import CompileError, KernelFault
-from opspec.runtime import packing, sim
-from opspec.runtime.program import Program
+from opspec.runtime import sim
+from opspec.runtime.call import packing
+from opspec.runtime.call.program import Program
 
 _UNROLL = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+unroll\b.*", re.MULTILINE)
 _KEEP_ROLLED = '#define for _Pragma("unroll 1") for\n'

@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from opspec.codegen.choices import Choices, facts, is_set
-from opspec.codegen.plan import LIST_CAPACITY, Plan
+from opspec.codegen.lowering.choices import Choices, facts, is_set
+from opspec.codegen.lowering.plan import LIST_CAPACITY, Plan
 from opspec.spec.declaration import Declaration
 from opspec.spec.domains import Indices, Offsets
 from opspec.spec.expr import Node, Size, evaluate, show, substitute, symbols, walk, where

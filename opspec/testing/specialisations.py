@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from opspec.codegen.architecture import capability, shared_limit
-from opspec.codegen.choices import Choice, allowed_formats, example_size, facts, is_set
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import specialise
+from opspec.codegen.lowering.choices import Choice, allowed_formats, example_size, facts, is_set
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import specialise
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, substitute
 from opspec.spec.kernels import Variant

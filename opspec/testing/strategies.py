@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from opspec.codegen.plan import Plan
+from opspec.codegen.lowering.plan import Plan
 from opspec.operation import Operation
-from opspec.runtime.call import check_call
+from opspec.runtime.call.checks import check_call
 from opspec.spec.expr import symbols
 from opspec.testing.cases import Case
 from opspec.testing.layouts import LAYOUTS

@@ -12,12 +12,13 @@ import numpy as np
 from opspec.codegen.architecture import canonical, capability
 from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
 from opspec.operation import Operation
-from opspec.runtime import host_calls, settings
-from opspec.runtime.call import Call, check_call
+from opspec.runtime import settings
+from opspec.runtime.call import host_calls
+from opspec.runtime.call.checks import Call, check_call
+from opspec.runtime.call.host_calls import Backend, Simulator
+from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import Staging
-from opspec.runtime.host_calls import Backend, Simulator
-from opspec.runtime.program import Program
 from opspec.runtime.reference import expectations
 from opspec.spec import compare
 from opspec.testing.cases import Case

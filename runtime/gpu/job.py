@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opspec.runtime import packing
 from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.view import View
-from opspec.runtime.call import Call
+from opspec.runtime.call import packing
+from opspec.runtime.call.checks import Call
+from opspec.runtime.call.program import Selection, Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver, modules, strided_copy
 from opspec.runtime.gpu.packet import Packet
-from opspec.runtime.program import Selection, Selector
 from opspec.spec.formats import Format
 
 ALIGNMENT = 256

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from opspec.runtime import packing
 from opspec.runtime.arrays.detect import stream_handle
+from opspec.runtime.call import packing
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver, modules
 from opspec.runtime.gpu.job import Job, aligned_size

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opspec.codegen.choices import facts, format_of
-from opspec.codegen.plan import LIST_CAPACITY
-from opspec.runtime import packing, scalars
+from opspec.codegen.lowering.choices import facts, format_of
+from opspec.codegen.lowering.plan import LIST_CAPACITY
 from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.library import Phrases
+from opspec.runtime.call import packing, scalars
+from opspec.runtime.call.matching import expand
 from opspec.runtime.gpu.job import Job
 from opspec.runtime.gpu.speller import Speller
-from opspec.runtime.matching import expand
 from opspec.spec.arguments import MAX_LIST_LENGTH, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.expr import Size, symbols
 from opspec.spec.formats import Format, find_format

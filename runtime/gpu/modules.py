@@ -2,12 +2,12 @@
 
 import functools
 
-from opspec.codegen import nvrtc
+from opspec.codegen.cuda import nvrtc
 from opspec.errors import DeviceError
 from opspec.runtime import settings
+from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
-from opspec.runtime.program import Program
 
 
 def kernel_function(device: Device, program: Program, kernel: int) -> int:

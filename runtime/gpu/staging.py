@@ -10,12 +10,12 @@ import numpy as np
 from opspec.errors import KernelFault
 from opspec.runtime.arrays.numpy_arrays import NUMPY
 from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.call.packing import Launch
+from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
 from opspec.runtime.gpu.modules import kernel_function
 from opspec.runtime.gpu.packet import Packet
-from opspec.runtime.packing import Launch
-from opspec.runtime.program import Program
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # a NaN in every float format, and -1 in every signed integer

@@ -13,15 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from opspec.codegen import tuning
-from opspec.codegen.choices import Choice, Choices, describe
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import plans
+from opspec.codegen.lowering.choices import Choice, Choices, describe
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import plans
 from opspec.errors import ArgumentError, CompileError, DeviceError, Error, KernelFault
-from opspec.runtime import registry, settings
-from opspec.runtime.packing import measure
-from opspec.runtime.program import Selector
+from opspec.runtime import settings
+from opspec.runtime.call.packing import measure
+from opspec.runtime.call.program import Selector
+from opspec.runtime.call.runner import Runner
 from opspec.runtime.reference import expectations
-from opspec.runtime.runner import Runner
+from opspec.runtime.store import registry
 from opspec.runtime.tuner.workbench import Workbench
 from opspec.spec import compare
 from opspec.spec.kernels import Variant

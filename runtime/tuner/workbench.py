@@ -6,12 +6,12 @@ import math
 import numpy as np
 
 from opspec.runtime.arrays.view import HOST, Shaped, View
-from opspec.runtime.call import Call, check_call
+from opspec.runtime.call.checks import Call, check_call
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.job import ALIGNMENT, Job
 from opspec.runtime.gpu.staging import POISON, download
-from opspec.runtime.program import Selector
 from opspec.runtime.tuner.clock import Clock
 from opspec.spec.arguments import Seed
 

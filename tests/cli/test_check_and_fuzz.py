@@ -3,7 +3,7 @@ import json
 import pytest
 
 from opspec.cli.app import main
-from opspec.runtime import registry
+from opspec.runtime.store import registry
 from tests.testing.samples.ordinary import gelu, planted
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from opspec.codegen.compiler import build
-from opspec.codegen.plan import KernelPlan, Parameter
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda.compiler import build
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan, Parameter
 from opspec.runtime import sim
 from opspec.runtime.gpu import device, driver, modules, tensor_map
 

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from opspec.codegen import nvrtc
+from opspec.codegen.cuda import nvrtc
 from opspec.runtime.gpu import driver, tensor_map
 from tests.probes import catalogue, launch, tensor_maps
 

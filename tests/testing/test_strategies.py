@@ -31,7 +31,7 @@ from opspec import (
     op,
     u64,
 )
-from opspec.runtime.call import check_call
+from opspec.runtime.call.checks import check_call
 from opspec.spec.expr import evaluate
 from opspec.testing.layouts import LAYOUTS, lay_out
 from opspec.testing.sizes import WORK

@@ -12,7 +12,7 @@ from opspec.codegen.bundle import manifest
 from opspec.codegen.bundle.reader import Bundle
 from opspec.operation import Operation
 from opspec.ops import block_dequant
-from opspec.runtime import registry
+from opspec.runtime.store import registry
 from opspec.spec.formats import e4m3, f32
 from opspec.testing import fuzz
 from opspec.testing.targets import find

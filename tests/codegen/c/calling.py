@@ -10,8 +10,8 @@ import pytest
 
 from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import signature
-from opspec.codegen.choices import call_choices
-from opspec.runtime.call import check_call
+from opspec.codegen.lowering.choices import call_choices
+from opspec.runtime.call.checks import check_call
 from opspec.testing.sizes import Sizes
 from opspec.testing.specialisations import Specialisation
 from opspec.testing.strategies import draw_case

@@ -16,12 +16,12 @@ import opspec
 from opspec import Dim, DType, Kernel, Scalar, Tensor, bf16, e4m3, e5m2, f16, f32, f64
 from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import export
-from opspec.codegen.compiler import Build
-from opspec.codegen.nvrtc import Binary
-from opspec.runtime import packing
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.nvrtc import Binary
 from opspec.runtime.arrays.numpy_arrays import aligned_empty
-from opspec.runtime.call import check_call
-from opspec.runtime.program import Program, Selector
+from opspec.runtime.call import packing
+from opspec.runtime.call.checks import check_call
+from opspec.runtime.call.program import Program, Selector
 from opspec.spec.formats import i16, u8
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling

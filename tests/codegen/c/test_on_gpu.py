@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from opspec.codegen.c import export
-from opspec.runtime import host_calls
-from opspec.runtime.building import Kernels
+from opspec.runtime.call import host_calls
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.staging import Staging
-from opspec.runtime.program import Selector
+from opspec.runtime.store.building import Kernels
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling
 from tests.commands import ROOT, build

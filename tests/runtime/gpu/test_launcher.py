@@ -9,7 +9,7 @@ import pytest
 from examples.axpy.axpy import axpy
 from opspec import ArgumentError, DeviceError, Operation
 from opspec.ops import dispatch_probability, fused_stack_quant, ssd_scan
-from opspec.runtime.runner import Runner
+from opspec.runtime.call.runner import Runner
 from tests.runtime.gpu.fake_driver import FakeDriver, real
 from tests.samples.ops import histogram, update
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from opspec.codegen.nvrtc import compile_cuda
+from opspec.codegen.cuda.nvrtc import compile_cuda
 from opspec.runtime import sim
 
 C_TYPES = {

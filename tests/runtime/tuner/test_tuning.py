@@ -7,10 +7,10 @@ import pytest
 import opspec
 from opspec import Dim, Kernel, Param, Tensor, Variant, ceil_div, f32
 from opspec.codegen import tuning
-from opspec.runtime import host_calls
-from opspec.runtime.call import check_call
+from opspec.runtime.call import host_calls
+from opspec.runtime.call.checks import check_call
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.program import Selector
 from opspec.runtime.tuner import search
 from opspec.testing import Case
 from opspec.testing.targets import library

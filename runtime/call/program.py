@@ -8,13 +8,14 @@ from pathlib import Path
 
 from opspec.codegen import tuning
 from opspec.codegen.bundle.reader import Bundle
-from opspec.codegen.choices import Choices, describe
-from opspec.codegen.nvrtc import Binary
+from opspec.codegen.cuda.nvrtc import Binary
+from opspec.codegen.lowering.choices import Choices, describe
+from opspec.codegen.lowering.plan import Plan
+from opspec.codegen.lowering.specialisation import plans
 from opspec.codegen.origin import build_command
-from opspec.codegen.plan import Plan
-from opspec.codegen.specialisation import plans
 from opspec.errors import ArgumentError, CompileError
-from opspec.runtime import records, registry, settings
+from opspec.runtime import settings
+from opspec.runtime.store import records, registry
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, evaluate, show
 

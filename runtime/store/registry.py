@@ -7,14 +7,14 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 
-from opspec.codegen import compiler
-from opspec.codegen.compiler import Build
-from opspec.codegen.nvrtc import Binary
-from opspec.codegen.plan import KernelPlan, Plan
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda import compiler
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.nvrtc import Binary
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan, Plan
 from opspec.errors import CompileError
 from opspec.runtime import settings
-from opspec.runtime.disk_cache import DiskCache
+from opspec.runtime.store.disk_cache import DiskCache
 
 _KEPT_IN_MEMORY = 256
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opspec.codegen.architecture import shared_limit
-from opspec.codegen.plan import LIST_CAPACITY, MapLayout, Parameter, Plan
+from opspec.codegen.lowering.plan import LIST_CAPACITY, MapLayout, Parameter, Plan
 from opspec.errors import ArgumentError
-from opspec.runtime.call import Call
-from opspec.runtime.program import Program
+from opspec.runtime.call.checks import Call
+from opspec.runtime.call.program import Program
 from opspec.spec.expr import Size, evaluate, show
 from opspec.spec.kernels import MAX_THREADS
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from opspec.codegen.choices import Choice
+from opspec.codegen.lowering.choices import Choice
 from opspec.errors import ArgumentError
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import find_format

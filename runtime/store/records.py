@@ -9,8 +9,8 @@ from typing import Any
 
 from opspec.codegen import documents
 from opspec.codegen.architecture import canonical
+from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.origin import target_of
-from opspec.codegen.plan import Plan
 from opspec.errors import CompileError, Error
 from opspec.spec.declaration import Declaration
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from opspec.codegen.architecture import capability, shared_limit
-from opspec.codegen.choices import Choices, facts, format_of
-from opspec.codegen.plan import LIST_CAPACITY, KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.codegen.lowering.choices import Choices, facts, format_of
+from opspec.codegen.lowering.plan import LIST_CAPACITY, KernelPlan, MapLayout, Parameter, Plan, Scratch
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, evaluate, substitute

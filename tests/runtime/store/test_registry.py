@@ -11,9 +11,9 @@ import pytest
 
 from examples.axpy.axpy import axpy
 from opspec import CompileError, Operation
-from opspec.codegen import nvrtc
-from opspec.runtime import registry
-from opspec.runtime.disk_cache import DiskCache
+from opspec.codegen.cuda import nvrtc
+from opspec.runtime.store import registry
+from opspec.runtime.store.disk_cache import DiskCache
 from tests.samples.user_op import X, declared_in, template
 
 FILES = {

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from opspec.codegen import compiler
 from opspec.codegen.architecture import canonical
-from opspec.codegen.choices import Choices
+from opspec.codegen.cuda import compiler
+from opspec.codegen.lowering.choices import Choices
 from opspec.errors import ArgumentError, KernelFault
-from opspec.runtime import host_calls
 from opspec.runtime.arrays.view import HOST
-from opspec.runtime.call import Call, check_call
+from opspec.runtime.call import host_calls
+from opspec.runtime.call.checks import Call, check_call
+from opspec.runtime.call.host_calls import Backend
+from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.job import Job
 from opspec.runtime.gpu.launcher import Launchers
-from opspec.runtime.host_calls import Backend
-from opspec.runtime.program import Selector
 from opspec.runtime.reference import run_reference
 from opspec.spec.declaration import Declaration
 

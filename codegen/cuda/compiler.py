@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from opspec.codegen import nvrtc
-from opspec.codegen.plan import KernelPlan
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda import nvrtc
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import CompileError
 
 
@@ -48,13 +48,13 @@ def _generator_digest() -> str:
 
 
 def source_text(kernel: KernelPlan, folder: Path) -> str:
-    from opspec.codegen.render import render
+    from opspec.codegen.cuda.render import render
 
     return render(kernel, Sources.of(kernel.template, folder)).text
 
 
 def build(kernel: KernelPlan, arch: str, sources: Sources) -> Build:
-    from opspec.codegen.render import render  # Jinja is not loaded until something has to be compiled
+    from opspec.codegen.cuda.render import render  # Jinja is not loaded until something has to be compiled
 
     source = render(kernel, sources)
     try:

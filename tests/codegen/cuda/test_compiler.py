@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opspec import CompileError
-from opspec.codegen import nvrtc
+from opspec.codegen.cuda import nvrtc
 from tests.commands import python
 from tests.samples.user_op import X, declared_in, template
 
@@ -112,6 +112,6 @@ def test_a_toolkit_of_another_version_in_cuda_path_is_not_used(tmp_path):
     (tmp_path / "lib64").mkdir()
     for major in (11, 12, 13):
         (tmp_path / "lib64" / f"libnvrtc.so.{major}").write_text("another toolkit's")
-    code = "from opspec.codegen import nvrtc; print(nvrtc.identity(), bool(nvrtc.compile_cuda('', 'sm_80').cubin))"
+    code = "from opspec.codegen.cuda import nvrtc; print(nvrtc.identity(), bool(nvrtc.compile_cuda('', 'sm_80').cubin))"
     printed, _ = python(code, CUDA_PATH=tmp_path, CUDA_HOME=tmp_path).communicate()
     assert printed.split() == [nvrtc.identity(), "True"]

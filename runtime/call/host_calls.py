@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from opspec.errors import DeviceError
-from opspec.runtime import packing, settings
+from opspec.runtime import settings
 from opspec.runtime.arrays.numpy_arrays import aligned_empty
 from opspec.runtime.arrays.view import HOST
-from opspec.runtime.call import Call
+from opspec.runtime.call import packing
+from opspec.runtime.call.checks import Call
+from opspec.runtime.call.packing import Launch
+from opspec.runtime.call.program import Program, Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import Staging
-from opspec.runtime.packing import Launch
-from opspec.runtime.program import Program, Selector
 from opspec.spec.formats import Format
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from opspec.runtime import records
+from opspec.runtime.store import records
 from tests.commands import ROOT, build, command, copy_of_axpy, python
 
 WORKLOAD = f"""

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from opspec.codegen.linemap import LineMarkers, split_lines, with_directives
-from opspec.codegen.plan import KernelPlan
-from opspec.codegen.sources import Sources
+from opspec.codegen.cuda.linemap import LineMarkers, split_lines, with_directives
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import CompileError
 from opspec.spec.formats import FORMATS
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opspec.codegen.choices import Choices, describe
+from opspec.codegen.lowering.choices import Choices, describe
 from opspec.spec.arguments import MAX_LIST_LENGTH
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, symbols

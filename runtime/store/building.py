@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from opspec.codegen import compiler
-from opspec.codegen.compiler import Build
-from opspec.codegen.plan import KernelPlan, Plan
-from opspec.codegen.sources import Sources
-from opspec.runtime import registry
+from opspec.codegen.cuda import compiler
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.plan import KernelPlan, Plan
+from opspec.runtime.store import registry
 
 
 class Kernels:

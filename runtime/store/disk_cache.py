@@ -10,8 +10,8 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from opspec.codegen.compiler import Build
-from opspec.codegen.nvrtc import Binary
+from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.nvrtc import Binary
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.part")

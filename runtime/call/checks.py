@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from opspec.codegen.choices import format_of
-from opspec.codegen.plan import longest_list
+from opspec.codegen.lowering.choices import format_of
+from opspec.codegen.lowering.plan import longest_list
 from opspec.errors import ArgumentError
-from opspec.runtime import scalars
 from opspec.runtime.arrays.detect import library_of, stream_handle
 from opspec.runtime.arrays.foreign_arrays import FOREIGN
 from opspec.runtime.arrays.library import Library
 from opspec.runtime.arrays.numpy_arrays import NUMPY
 from opspec.runtime.arrays.view import HOST, Shaped, View, dense_strides
-from opspec.runtime.matching import Match, match
+from opspec.runtime.call import scalars
+from opspec.runtime.call.matching import Match, match
 from opspec.spec.arguments import MAX_LIST_LENGTH, Scalar, Seed, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.symbols import Maybe

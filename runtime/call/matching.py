@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opspec.codegen.choices import Choice, allowed_formats, facts, format_of
+from opspec.codegen.lowering.choices import Choice, allowed_formats, facts, format_of
 from opspec.errors import ArgumentError
-from opspec.runtime import scalars
 from opspec.runtime.arrays.view import Shaped
+from opspec.runtime.call import scalars
 from opspec.spec.arguments import MAX_LIST_LENGTH, MAX_RANK, Flag, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Size, evaluate, show, substitute, symbols

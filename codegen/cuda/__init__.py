@@ -1,0 +1,1 @@
+"""From a kernel's plan to its binary: Jinja, headers and NVRTC."""

@@ -1,0 +1,1 @@
+"""A call: reading its arguments, choosing a variant, and running its call program."""

@@ -1,0 +1,1 @@
+"""What outlives a call: compiled kernels in memory and on disk, and recorded workloads."""
