@@ -22,7 +22,7 @@ from benchmarks import families, report, timing
 from benchmarks.cases import Case
 from opspec.codegen.cuda import nvrtc
 
-_ORDER = ("quant", "dispatch", "similarity", "merge", "quickmerge", "ssd", "mamba", "attention")
+_ORDER = ("fp8", "dispatch", "token_merging", "ssd", "mamba", "kv_quality")
 
 
 def all_cases(only: list[str]) -> list[Case]:
@@ -78,7 +78,7 @@ def machine() -> dict[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="families, ops or kinds of case, as quant, ssd_scan or ssd:headline")
+    parser.add_argument("only", nargs="*", help="families, ops or kinds of case, as fp8, ssd_scan or mamba:headline")
     parser.add_argument("--json", type=Path, help="write the results here, case by case, and leave the docs alone")
     options = parser.parse_args()
     if not torch.cuda.is_available():

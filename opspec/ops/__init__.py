@@ -1,15 +1,15 @@
 """The op library."""
 
-from opspec.ops.attention import attention_logits, compare_attention, softmax, value_aggregation
-from opspec.ops.dispatch import dispatch_probability
-from opspec.ops.gumbel import gumbel_logits, gumbel_softmax
-from opspec.ops.linkage import average_linkage
+from opspec.ops.dispatch.probability import dispatch_probability
+from opspec.ops.fp8.blocks import block_dequant, fused_stack_quant, fused_stack_transpose_quant
+from opspec.ops.kv_quality.attention import attention_logits, compare_attention, softmax, value_aggregation
 from opspec.ops.mamba import selective_scan, selective_step, ssd_step
-from opspec.ops.merge import saliency_merge
-from opspec.ops.merge_pipeline import quickmerge
-from opspec.ops.quant import block_dequant, fused_stack_quant, fused_stack_transpose_quant
-from opspec.ops.similarity import attention_entropy, cosine_similarity
 from opspec.ops.ssd import ssd_scan
+from opspec.ops.token_merging.gumbel import gumbel_logits, gumbel_softmax
+from opspec.ops.token_merging.linkage import average_linkage
+from opspec.ops.token_merging.merge import saliency_merge
+from opspec.ops.token_merging.pipeline import quickmerge
+from opspec.ops.token_merging.similarity import attention_entropy, cosine_similarity
 
 __all__ = [
     "attention_entropy",

@@ -1,0 +1,120 @@
+"""Attention quality of a compressed KV cache. The peers sum in f32, and we sum in f64."""
+
+import functools
+
+import torch
+
+from benchmarks.cases import Bar, Case, Contest, torch_peers
+from opspec import ops
+from opspec.ops.kv_quality.report import FIELDS
+
+F16, BF16 = torch.float16, torch.bfloat16
+TOP_K = 16
+
+
+def _torch_logits(query: torch.Tensor, keys: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
+    return (query.to(sums) @ keys.to(sums).mT / keys.shape[-1] ** 0.5).float()
+
+
+def _torch_softmax(logits: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
+    return (logits if sums is torch.float32 else (logits - logits.amax(-1, True)).to(sums)).softmax(-1).float()
+
+
+def _torch_aggregate(weights: torch.Tensor, values: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
+    return (weights.to(sums) @ values.to(sums)).float()
+
+
+def _torch_figures(query: torch.Tensor, *caches: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
+    a, b = (keys.to(sums).flatten(1)[:, None] for keys in caches[:2])
+    x, y = (_torch_logits(query, keys, sums) for keys in caches[:2])
+    p, q = (_torch_softmax(logits, sums).to(sums) for logits in (x, y))
+    u, v = _torch_aggregate(p, caches[2], sums).to(sums), _torch_aggregate(q, caches[3], sums)
+    floored_p, floored_q = p.clamp_min(1e-12), q.clamp_min(1e-12)
+    best_x, best_y = x.topk(TOP_K).indices, y.topk(TOP_K).indices
+    figures = torch.broadcast_tensors(
+        (a - b).square().mean(-1),
+        (a * b).sum(-1) / (a.square().sum(-1) * b.square().sum(-1)).sqrt(),
+        (x.to(sums) - y).square().mean(-1),
+        (p - q).abs().sum(-1) / 2,
+        (floored_p * (floored_p / floored_q).log()).sum(-1),
+        (best_x[..., None] == best_y[..., None, :]).sum((-2, -1)).to(sums) / TOP_K,
+        (u - v).square().mean(-1),
+    )
+    return torch.stack(figures)
+
+
+def _arrays(dtype: torch.dtype, heads: int, group: int, tokens: int, width: int, caches: int) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    shapes = [(heads, group, width)] + [(heads, tokens, width)] * caches
+    return [torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes]
+
+
+def _compare(dtype: torch.dtype, *sizes: int) -> Contest:
+    arrays = _arrays(dtype, *sizes, caches=4)
+    for raw, decoded in (arrays[1:3], arrays[3:]):
+        decoded.mul_(0.1).add_(raw)
+
+    def check() -> None:
+        report = ops.compare_attention(*arrays, TOP_K)
+        ours = torch.stack([torch.from_numpy(getattr(report, name)[-8:]) for name in FIELDS])
+        expected = _torch_figures(*(array[-8:] for array in arrays), sums=torch.float64)
+        torch.testing.assert_close(ours, expected.cpu(), rtol=1e-8, atol=0)
+
+    compiled = torch.compile(_torch_figures, dynamic=False)
+    return Contest(
+        ours=lambda: ops.compare_attention(*arrays, TOP_K),
+        check=check,
+        peers={"torch.compile": lambda: compiled(*arrays).cpu()},
+        bytes_moved=sum(array.nbytes for array in arrays),
+    )
+
+
+def _stage(name: str, dtype: torch.dtype, heads: int, _: int, tokens: int, width: int) -> Contest:
+    query, cache = _arrays(dtype, heads, 1, tokens, width, caches=1)
+    logits = torch.randn(heads, 1, tokens, device="cuda")
+    formula, first, *others = {
+        "attention_logits": (_torch_logits, query, cache),
+        "softmax": (_torch_softmax, logits),
+        "value_aggregation": (_torch_aggregate, logits.softmax(-1), cache),
+    }[name]
+    ours = functools.partial(getattr(ops, name), first[:, 0], *others, check_finite=False)
+
+    def check() -> None:
+        expected = formula(*(array[-8:] for array in (first, *others)), torch.float64)
+        torch.testing.assert_close(ours()[-8:], expected[:, 0], rtol=2e-7, atol=1e-13)
+
+    moved = sum(array.nbytes for array in (first, *others, ours()))
+    return Contest(ours=ours, check=check, peers=torch_peers(formula, first, *others), bytes_moved=moved)
+
+
+# The kind of case, the dtype, and then heads, queries per head, tokens and width.
+SIZES = (
+    ("headline", F16, 256, 1, 8192, 128),
+    ("small", BF16, 90, 3, 512, 64),
+    ("ragged", BF16, 96, 1, 4099, 80),
+    ("large", F16, 640, 1, 32768, 128),
+    ("extra", F16, 1, 1, 1_000_000, 128),
+)
+
+CASES = [
+    Case(
+        "compare_attention",
+        f"{'f16' if dtype is F16 else 'bf16'} {[heads, tokens, width]}, G {group}, k {TOP_K}",
+        kind,
+        functools.partial(_compare, dtype, heads, group, tokens, width),
+        Bar("copy", 0.7, 0.9) if kind == "headline" else None,
+    )
+    for kind, dtype, heads, group, tokens, width in (*SIZES, ("extra", BF16, 256, 4, 8192, 128))
+]
+CASES += [
+    Case(
+        name,
+        f"f32 {[heads, tokens]}"
+        if name == "softmax"
+        else f"{'f16' if dtype is F16 else 'bf16'} {[heads, tokens, width]}",
+        kind,
+        functools.partial(_stage, name, dtype, heads, group, tokens, width),
+    )
+    for name in ("attention_logits", "softmax", "value_aggregation")
+    for kind, dtype, heads, group, tokens, width in SIZES[:4]
+]

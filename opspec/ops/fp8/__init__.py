@@ -1,0 +1,1 @@
+"""FP8 quantisation in DeepSeek-V3's formats."""

@@ -1,0 +1,1 @@
+"""What compressing a KV cache does to attention."""

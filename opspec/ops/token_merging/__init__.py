@@ -1,0 +1,1 @@
+"""Token merging, as in QuickMerge++."""

@@ -1,0 +1,98 @@
+"""Gumbel noise on logits, and its softmax: a differentiable draw of one token."""
+
+from typing import Any
+
+import numpy as np
+
+from opspec.operation import op
+from opspec.ops.philox import philox_uniform
+from opspec.spec.accuracy import Within
+from opspec.spec.arguments import Argument, Scalar, Seed, Tensor
+from opspec.spec.domains import Values
+from opspec.spec.expr import Size, ceil_div, where
+from opspec.spec.formats import bf16, f16, f32, u64
+from opspec.spec.kernels import Kernel, Variant
+from opspec.spec.symbols import SM_COUNT, Dim, DType, Param
+
+B = Dim("B", fuzz_max=4)
+N = Dim("N", edges=(32, 256, 2048), fuzz_max=4200)
+T = DType("T", f32, f16, bf16)
+BLOCK_DIM = Param("BLOCK_DIM", (128, 256, 512), default=256)
+PIECE = 2048
+PIECES = ceil_div(N, PIECE)
+
+_INPUTS: dict[str, Argument] = {
+    "saliency": Tensor(T, B, N),
+    "temperature": Scalar(f32, above=0, values=Values(0.01, 100)),
+    "seed": Seed(),
+    "offset": Scalar(u64),
+}
+
+
+def _noisy(saliency: np.ndarray, temperature: float, seed: int | None, offset: int) -> np.ndarray:
+    assert seed is not None
+    uniform = philox_uniform(saliency.shape, seed, offset).astype(np.float64)
+    return (saliency.astype(np.float64) - np.log(-np.log(uniform))) / float(temperature)
+
+
+def _logit_error(expected: np.ndarray, temperature: float, **_: Any) -> np.ndarray:
+    """The noise, which is below 17, is good to a few f32 steps at that size; so are the sum and the quotient."""
+    return 2.0**-22 * (np.abs(expected) + 17 / float(temperature))
+
+
+def _probability_error(expected: np.ndarray, saliency: np.ndarray, temperature: float, **_: Any) -> np.ndarray:
+    """A logit's error moves its own exponential, and the sum of them all."""
+    sizes = np.nan_to_num(np.abs(saliency.astype(np.float64)), posinf=0)
+    moved = 2.0**-21 * (sizes.max(axis=1, keepdims=True, initial=0) + 17) / float(temperature)
+    return expected * (np.expm1(np.minimum(moved, 80)) + 1e-5) + 2.0**-126
+
+
+@op(
+    inputs=_INPUTS,
+    outputs={"out": Tensor(T, B, N)},
+    kernels=[
+        Kernel(
+            "token_merging/gumbel/gumbel_logits.cu.j2",
+            grid=ceil_div(B * N, 4 * BLOCK_DIM),
+            block=BLOCK_DIM,
+            define={"ITEMS": 4},
+        )
+    ],
+    compare=Within(bound=_logit_error),
+    example={"B": 32, "N": 4096},
+)
+def gumbel_logits(saliency: np.ndarray, temperature: float, *, seed: int | None = None, offset: int = 0) -> np.ndarray:
+    """Return `(saliency + g) / temperature`, where `g = -ln(-ln u)` and `u` is drawn from `seed` and `offset`."""
+    return _noisy(saliency, temperature, seed, offset)
+
+
+def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
+    kernel = Kernel("token_merging/gumbel/gumbel_softmax.cu.j2", grid=B, block=threads, shared=4 * N)
+    return Variant(name, [kernel], when=N <= 8192, prefer=prefer, define={"THREADS": threads})
+
+
+@op(
+    inputs=_INPUTS,
+    outputs={"out": Tensor(T, B, N)},
+    variants=[
+        _whole_rows("warp_rows", 32, (N <= 32) | ((N <= 1024) & (B >= 16 * SM_COUNT))),
+        _whole_rows("block_rows", 256, (N <= 512) | (B >= 2 * SM_COUNT)),
+        _whole_rows("wide_rows", 1024, True),
+        Variant(
+            "portable",
+            [
+                Kernel(f"token_merging/gumbel/gumbel_{step}.cu.j2", grid=B * PIECES, block=256)
+                for step in ("pieces", "normalise")
+            ],
+            scratch={"unrounded": Tensor(f32, where(T.among(f32), 0, B), N), "summaries": Tensor(f32, B, PIECES, 2)},
+            define={"THREADS": 256, "PIECE": PIECE, "PIECES": PIECES},
+        ),
+    ],
+    compare=Within(bound=_probability_error),
+    example={"B": 32, "N": 4096},
+)
+def gumbel_softmax(saliency: np.ndarray, temperature: float, *, seed: int | None = None, offset: int = 0) -> np.ndarray:
+    """Return the softmax over each row of `gumbel_logits`, which is not rounded to the dtype in between."""
+    logits = _noisy(saliency, temperature, seed, offset)
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axis=1, keepdims=True)

@@ -1,0 +1,99 @@
+{% include "lib/mbarrier.cuh" %}
+{% include "lib/swizzle.cuh" %}
+// Tiles of X Xᵀ on tensor cores, for a batch of matrices X with rows of 16-bit floats.
+//
+// A tile is GRAM_ROWS x WIDTH. Two groups of four warps take 64 rows each, and a warp holds its 16 rows as wgmma lays
+// them out: with g = lane / 4 and t = lane % 4, d[4j .. 4j + 3] are [g][8j + 2t], [g][8j + 2t + 1], [g + 8][8j + 2t]
+// and [g + 8][8j + 2t + 1]. Rows and columns beyond the matrix are zero.
+//
+//   Gram gram(operand, tokens, row_length);
+//   gram.run(walk, NoSupplier{}, [&](const GramTile& tile) { float d[WIDTH / 2]; gram.multiply(d, tile); ... });
+//
+// With SPLIT, X stands for f32 values: every 64 elements are the high f16 halves of 32 values, then their low halves.
+// Three products replace one. Tensor cores truncate as they add, so short runs of them are summed in ordinary f32.
+//
+// The template defines WIDTH, SPLIT, STAGES, T (the type of the values), WORKSPACE (the bytes of shared memory that
+// each group wants for itself) and WGMMA, which picks one of the two implementations of Gram.
+using GramElement = {{ "f16" if SPLIT else "T" }};
+constexpr int GRAM_ROWS = 128, GROUP_ROWS = 64, GROUP_THREADS = 128, GRAM_STEP = 64;
+
+struct GramStage {
+  SwizzledTile<GramElement, GRAM_ROWS, GRAM_STEP> rows;
+  SwizzledTile<GramElement, WIDTH, GRAM_STEP> columns;
+};
+
+struct GramTile {
+  int matrix, row, column;
+  int sweep;  // which of the sweeps along its rows it belongs to
+  bool first, last;  // within that sweep
+  bool corner;  // a square on the diagonal, narrower than WIDTH: the rest of d is zero
+
+  __forceinline__ int width() const { return corner ? GRAM_ROWS : WIDTH; }
+};
+
+// The tiles that reach the diagonal or lie above it, dealt out to the blocks in turn. Each is a sweep of its own.
+// They go row by row through bands of a few panels of columns, so that blocks running together share operands in L2.
+// A panel twice as wide as a tile is tall ends in a corner. Those come last, two at a time, to keep turns alike.
+struct TriangleWalk {
+  static constexpr bool WIDE = WIDTH > GRAM_ROWS;
+  static constexpr uint32_t BAND = 8;
+  uint32_t matrices, tokens;
+
+  static __forceinline__ uint32_t tiles_before(uint32_t panel) { return WIDE ? panel * panel : panel * (panel + 1) / 2; }
+
+  static __forceinline__ uint32_t panel_of(uint32_t index) {
+    const uint32_t guess = uint32_t(__fsqrt_rn(WIDE ? index : 2 * index));
+    return guess - (tiles_before(guess) > index);
+  }
+
+  template <class Visit> __forceinline__ void operator()(Visit visit) const {
+    const uint32_t panels = (tokens + WIDTH - 1) / WIDTH, corners = WIDE ? (tokens + GRAM_ROWS - 1) / WIDTH : 0;
+    const uint32_t whole = tiles_before(panels), count = whole + (corners + 1) / 2;
+    uint32_t second = 0;
+    for (uint32_t item = blockIdx.x; item < matrices * count; item += second ? 0 : gridDim.x) {
+      const uint32_t place = item % count, band = panel_of(place) / BAND * BAND, across = min(BAND, panels - band);
+      const uint32_t index = place - tiles_before(band), top = WIDTH / GRAM_ROWS * band;
+      const bool corner = WIDE && place >= whole;
+      uint32_t row, panel;
+      if (corner) {
+        panel = 2 * (place - whole) + second, row = 2 * panel + 1;
+        second = !second && int(panel) + 1 < int(corners);
+      } else if (index < top * across) {
+        panel = band + index % across, row = index / across;
+      } else {
+        const uint32_t rest = index - top * across, within = panel_of(rest);
+        panel = band + within, row = top + rest - tiles_before(within);
+      }
+      const int column = corner ? row * GRAM_ROWS : panel * WIDTH;
+      visit(GramTile{int(item / count), int(row * GRAM_ROWS), column, int(panel), true, true, corner});
+    }
+  }
+};
+
+// Every tile. Each row of tiles is covered by `sweeps` sweeps, at most one a panel. A sweep stays in one block.
+struct SquareWalk {
+  uint32_t matrices, tokens, sweeps;
+
+  template <class Visit> __forceinline__ void operator()(Visit visit) const {
+    const uint32_t rows = (tokens + GRAM_ROWS - 1) / GRAM_ROWS, stride = sweeps * WIDTH;
+    for (uint32_t item = blockIdx.x; item < matrices * rows * sweeps; item += gridDim.x) {
+      const int sweep = item % sweeps, row = item / sweeps % rows * GRAM_ROWS, matrix = item / sweeps / rows;
+      for (uint32_t column = sweep * WIDTH; column < tokens; column += stride)
+        visit(GramTile{matrix, row, int(column), sweep, column < stride, column + stride >= tokens, false});
+    }
+  }
+};
+
+// A barrier for the four warps of one group.
+__forceinline__ void group_sync(int group) { named_barrier_sync(1 + group, GROUP_THREADS); }
+
+// A supplier produces the operand during the kernel. Spare warps call work(), and await(matrix) returns once that
+// matrix may be read. Only WGMMA has spare warps.
+struct NoSupplier {
+  __forceinline__ void await(int) const {}
+  __forceinline__ void work() const {}
+};
+
+struct NoOtherWork { __forceinline__ void operator()(int = 0) const {} };
+
+{% include "token_merging/similarity/gram_wgmma.cuh" if WGMMA else "token_merging/similarity/gram_mma.cuh" %}
