@@ -23,7 +23,7 @@ from opspec.spec.expr import Node, Size, substitute, where
 from opspec.spec.symbols import SM_COUNT
 
 FORMAT, VERSION = "opspec-tuning", 1
-DEFAULTS = Path(__file__).with_name("tuned_defaults.json")  # for the library's ops, after the user's own file
+DEFAULTS = "tuned_defaults.json"  # beside a family of library ops; it counts after the user's own file
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def save(path: Path, winner: Winner) -> None:
 
 
 def winners_for(op: Declaration, path: Path) -> list[Winner]:
-    return [winner for winner in (*load(path), *(load(DEFAULTS) if is_library(op) else ())) if winner.op == op.name]
+    shipped = load(op.folder / DEFAULTS) if is_library(op) else ()
+    return [winner for winner in (*load(path), *shipped) if winner.op == op.name]
 
 
 def tuned_plans(op: Declaration, choices: Choices, arch: str, winners: Sequence[Winner]) -> Iterator[Plan]:

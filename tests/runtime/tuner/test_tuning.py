@@ -1,10 +1,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import opspec
+import opspec.ops
 from opspec import Dim, Kernel, Param, Tensor, Variant, ceil_div, f32
 from opspec.codegen import tuning
 from opspec.runtime.call import host_calls
@@ -208,7 +210,9 @@ def test_bench_times_what_tune_saved():
 
 @pytest.mark.filterwarnings("error")
 def test_each_shipped_entry_is_chosen_for_a_call_in_its_size_class():
-    ops, entries = {op.__name__: op for op in library()}, tuning.load(tuning.DEFAULTS)
+    ops = {op.__name__: op for op in library()}
+    files = Path(opspec.ops.__file__).parent.rglob(tuning.DEFAULTS)
+    entries = [entry for path in files for entry in tuning.load(path)]
     assert entries
     for entry in entries:
         op = ops[entry.op]._declaration
