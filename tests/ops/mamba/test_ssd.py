@@ -207,7 +207,7 @@ def test_inconsistent_arguments_are_refused(change, message):
 def on_gpu(*sizes, tolerance=None, every=1, variant=None, edit=lambda a: None, **options):
     """Check every `every`-th head of a call against the benchmark's f64 scan."""
     torch = pytest.importorskip("torch")
-    from benchmarks.families import ssd
+    from benchmarks.families.mamba import ssd
 
     torch.manual_seed(0)
     a = ssd.arguments(*sizes, **options | {"dtype": getattr(torch, options.get("dtype", "bfloat16"))})
@@ -233,7 +233,7 @@ def test_a_relay_gives_the_bits_of_whole_sequences_on_the_gpu(team, batch, initi
     torch = pytest.importorskip("torch")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    from benchmarks.families import ssd
+    from benchmarks.families.mamba import ssd
 
     a = ssd.arguments(batch, 2001) | {"initial_state": torch.randn(batch, 80, 64, 128).cuda() if initial else None}
     whole = run(a, f"hopper{team}")

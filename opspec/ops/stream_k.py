@@ -1,4 +1,4 @@
-"""The declaration's side of templates/mamba/relay.cuh, which both scans use to fill their last wave of blocks."""
+"""The declaration's side of templates/lib/stream_k.cuh, which both scans use to fill their last wave of blocks."""
 
 from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, minimum

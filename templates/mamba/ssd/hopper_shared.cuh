@@ -2,7 +2,7 @@
 {% include "lib/reduce.cuh" %}
 {% include "lib/tma.cuh" %}
 {% include "lib/wgmma.cuh" %}
-{% include "ssd/chunk.cuh" %}
+{% include "mamba/ssd/chunk.cuh" %}
 // What the warpgroups of the Hopper kernel hand to each other.
 
 constexpr int CHUNK = 64;

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
-from opspec.ops.ssd_variants import (
+from opspec.ops.mamba.ssd_variants import (
     BATCH,
     BOUNDS,
     GROUPS,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
-from opspec.ops import relay
+from opspec.ops import stream_k
 from opspec.spec.arguments import Argument, Flag, Scalar, Tensor
 from opspec.spec.domains import Indices, Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
@@ -47,7 +47,7 @@ def _advance_channels(h: np.ndarray, u: Any, dt: Any, A: Any, B: Any, C: Any, D:
 
 
 def _scan_variants() -> list[Variant]:
-    """The layout of shared memory is that of selective_tile.cuh."""
+    """The layout of shared memory is that of tile.cuh."""
     tile_channels = Param("TILE_CHANNELS", (32, 64), default=64)
     slices = ceil_div(STATE_DIM, 8)
     stage_bytes = 512 * slices + 16 * tile_channels * T.size + 256  # these two are for one chunk of 8 tokens
@@ -67,7 +67,7 @@ def _scan_variants() -> list[Variant]:
     def scan(name: str, grid: tuple[Size, Size], length: Size) -> Kernel:
         tiling = {"TILE_CHUNKS": tile_chunks, "STAGES": stages, "SHARED_BYTES": shared, "SEGMENT_TILES": length}
         return Kernel(
-            "mamba/selective_scan.cu.j2",
+            "mamba/selective/scan.cu.j2",
             grid=grid,
             block=(2 + tile_chunks) * tile_channels,
             shared=shared,
@@ -75,9 +75,9 @@ def _scan_variants() -> list[Variant]:
             define={"PASS": name, **tiling},
         )
 
-    pack = Kernel("mamba/selective_pack.cu.j2", grid=ceil_div(BATCH * chunks, 4), block=128)
+    pack = Kernel("mamba/selective/pack.cu.j2", grid=ceil_div(BATCH * chunks, 4), block=128)
     carry = Kernel(
-        "mamba/selective_carry.cu.j2",
+        "mamba/selective/carry.cu.j2",
         grid=ceil_div(BATCH * CHANNELS * STATE_DIM, 128),
         block=128,
         define={"SEGMENTS": segments},
@@ -100,10 +100,10 @@ def _scan_variants() -> list[Variant]:
         ),
         Variant(
             "relay",
-            [pack, scan("relay", (blocks + relay.cuts(blocks), 1), tiles)],
+            [pack, scan("relay", (blocks + stream_k.cuts(blocks), 1), tiles)],
             prefer=(blocks > SM_COUNT) & (idle * LENGTH > 256 * SM_COUNT),
-            scratch=packed | relay.counters(blocks),
-            define=sizes | {"JOBS": blocks, "CUTS": relay.cuts(blocks)},
+            scratch=packed | stream_k.counters(blocks),
+            define=sizes | {"JOBS": blocks, "CUTS": stream_k.cuts(blocks)},
         ),
         Variant("whole", [pack, scan("whole", (blocks, 1), tiles)], scratch=packed, define=sizes),
     ]
@@ -158,7 +158,7 @@ def _step_variants(
 @op(
     inputs=_channel_inputs(BATCH),
     outputs={"y": Tensor(T, BATCH, CHANNELS)},
-    variants=_step_variants("mamba/selective_step.cu.j2", BATCH, CHANNELS, STATE_DIM, 4),
+    variants=_step_variants("mamba/step/selective.cu.j2", BATCH, CHANNELS, STATE_DIM, 4),
     requires=[(BATCH * CHANNELS <= 2**31, _TOO_MANY_ROWS)],
     flops=6 * BATCH * CHANNELS * STATE_DIM,
     example={"BATCH": 128, "CHANNELS": 5120, "STATE_DIM": 64},
@@ -201,7 +201,7 @@ STATE = DType("STATE", f32, bf16, f16)
     },
     outputs={"y": Tensor(T, BATCH, HEADS, HEAD_DIM)},
     variants=_step_variants(
-        "mamba/ssd_step.cu.j2",
+        "mamba/step/ssd.cu.j2",
         BATCH * HEADS,
         HEAD_DIM,
         HEAD_STATE_DIM,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from opspec.ops import relay
+from opspec.ops import stream_k
 from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.formats import bf16, f16, f32
@@ -76,7 +76,7 @@ def _mma_kernel(role: dict[str, Size]) -> Kernel:
     stage = 16 * T.size * (2 * (width + 8) + (1 + GATED) * (channels + 8))
     stages = minimum(maximum(48_000 // stage, 2), 4)
     return Kernel(
-        "ssd/mma.cu.j2",
+        "mamba/ssd/mma.cu.j2",
         grid=ALL_SLICES * role["PARTS"],
         block=2 * channels,
         shared=stages * stage,
@@ -106,7 +106,7 @@ def _hopper_kernel(team: int, role: dict[str, Size], extra_blocks: Size = 0) -> 
     shared = stages * stage + rest
     arrays = ("x", "B", "C", "z", "y") if output else ("x", "B")
     return Kernel(
-        "ssd/hopper.cu.j2",
+        "mamba/ssd/hopper.cu.j2",
         grid=_teams(team) * role["PARTS"] + extra_blocks,
         block=128 * (team + 1),
         shared=shared,
@@ -118,9 +118,9 @@ def _hopper_kernel(team: int, role: dict[str, Size], extra_blocks: Size = 0) -> 
 
 def _relayed(name: str, team: int, *, when: Size, prefer: Size) -> Variant:
     jobs = _teams(team)
-    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "RELAY": True, "JOBS": jobs, "CUTS": relay.cuts(jobs)}
-    kernels = [_hopper_kernel(team, _role(True), relay.cuts(jobs))]
-    return Variant(name, kernels, when=when & ~PACKED, prefer=prefer, scratch=relay.counters(jobs), define=define)
+    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "RELAY": True, "JOBS": jobs, "CUTS": stream_k.cuts(jobs)}
+    kernels = [_hopper_kernel(team, _role(True), stream_k.cuts(jobs))]
+    return Variant(name, kernels, when=when & ~PACKED, prefer=prefer, scratch=stream_k.counters(jobs), define=define)
 
 
 def _hopper_variants() -> list[Variant]:
@@ -173,7 +173,7 @@ def _hopper_variants() -> list[Variant]:
 
 _RECURRENT = Variant(
     "portable",
-    [Kernel("ssd/recurrent.cu.j2", grid=SEQUENCES * HEADS * ceil_div(HEAD_DIM, 4), block=32)],
+    [Kernel("mamba/ssd/recurrent.cu.j2", grid=SEQUENCES * HEADS * ceil_div(HEAD_DIM, 4), block=32)],
     define={"SEQUENCES": SEQUENCES, "ROWS": 4},
 )
 VARIANTS = [*_hopper_variants(), *_mma_variants(), _RECURRENT]

@@ -1,6 +1,6 @@
 {% include "lib/vector.cuh" %}
 {% include "mamba/step_size.cuh" %}
-{% include "ssd/work.cuh" %}
+{% include "mamba/ssd/work.cuh" %}
 // The chunked form of the recurrence. Within a chunk, let level[i] be the sum of step * A over tokens 0 to i. Then
 //
 //   mix[i][j] = (C[i] . B[j]) exp(level[i] - level[j]) step[j] for j <= i, and 0 otherwise

@@ -18,7 +18,7 @@ def torch():
 @pytest.fixture(scope="module")
 def family(torch):
     """The benchmark's inputs, and its checks against f64."""
-    return importlib.import_module("benchmarks.families.mamba")
+    return importlib.import_module("benchmarks.families.mamba.selective")
 
 
 def require_memory(torch, gibibytes):
