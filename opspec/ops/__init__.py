@@ -3,8 +3,9 @@
 from opspec.ops.dispatch.probability import dispatch_probability
 from opspec.ops.fp8.blocks import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.ops.kv_quality.attention import attention_logits, compare_attention, softmax, value_aggregation
-from opspec.ops.mamba.selective import selective_scan, selective_step, ssd_step
+from opspec.ops.mamba.selective import selective_scan, selective_step
 from opspec.ops.mamba.ssd import ssd_scan
+from opspec.ops.mamba.ssd_step import ssd_step
 from opspec.ops.token_merging.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.token_merging.linkage import average_linkage
 from opspec.ops.token_merging.merge import saliency_merge

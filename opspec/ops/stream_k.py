@@ -1,4 +1,4 @@
-"""The declaration's side of templates/lib/stream_k.cuh, which both scans use to fill their last wave of blocks."""
+"""The declaration's side of templates/lib/stream_k.cuh, which fills a grid's last wave of blocks."""
 
 from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, minimum
@@ -12,4 +12,4 @@ def cuts(jobs: Size) -> Size:
 
 
 def counters(jobs: Size) -> dict[str, Tensor]:
-    return {"relay": Tensor(u32, 1 + cuts(jobs), fill=0)}
+    return {"semaphores": Tensor(u32, 1 + cuts(jobs), fill=0)}

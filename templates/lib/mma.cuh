@@ -1,4 +1,4 @@
-// Tensor-core products by one warp, for sm_75 and later. All 32 lanes make each call together.
+// Tensor-core matmuls by one warp, for sm_75 and later. All 32 lanes make each call together.
 //
 // Fragments, with g = lane / 4 and t = lane % 4. A 16-bit register holds the element named and, in its upper half, the
 // next one along k.
@@ -84,7 +84,7 @@ __forceinline__ float mma_emulated_term(uint32_t a, uint32_t b, float sum) {
   }
 }
 
-// Inlined into an unrolled tile product, it takes seconds to compile.
+// Inlined into an unrolled tile matmul, it takes seconds to compile.
 template <typename Element>
 __noinline__ float4 mma_emulated_call(float4 sums, uint4 operand, uint32_t b0, uint32_t b1) {
   float d[4] = {sums.x, sums.y, sums.z, sums.w};
@@ -140,7 +140,7 @@ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint32_
 #endif
 }
 
-// Rounds to tf32's 10 fraction bits, ties away from zero. The product itself would truncate.
+// Rounds to tf32's 10 fraction bits, ties away from zero. The matmul itself would truncate.
 __forceinline__ uint32_t to_tf32(float value) {
 #if __CUDA_ARCH__ >= 800
   uint32_t bits;

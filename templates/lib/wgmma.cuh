@@ -1,5 +1,5 @@
 {% include "lib/swizzle.cuh" %}
-// Asynchronous tensor-core products by a warpgroup (sm_90a): four warps, from a warp index divisible by 4, which make
+// Asynchronous tensor-core matmuls by a warpgroup (sm_90a): four warps, from a warp index divisible by 4, which make
 // each call together. wgmma() itself comes from wgmma.cuh.j2, for the widths that a template asks for.
 //
 //   float d[WIDTH / 2];                                        // D, 64 x WIDTH
@@ -10,7 +10,7 @@
 //
 // Warp w of the four holds rows 16w to 16w + 15. With g = lane / 4 and t = lane % 4, d[4j .. 4j + 3] are
 // D[g][8j + 2t], D[g][8j + 2t + 1], D[g + 8][8j + 2t] and D[g + 8][8j + 2t + 1] of those rows. A in registers is laid
-// out as for mma_m16n8k16, so a[i] = pack2<Element>(d[8k + 2i], d[8k + 2i + 1]) feeds columns 16k onward to a next product.
+// out as for mma_m16n8k16, so a[i] = pack2<Element>(d[8k + 2i], d[8k + 2i + 1]) feeds columns 16k onward to a next matmul.
 
 // Describes 16 steps of k of an operand in shared memory. TRANSPOSED means that m or n, not k, is contiguous.
 template <typename Element, bool TRANSPOSED>
@@ -56,7 +56,7 @@ __forceinline__ void pin_registers(Item (&values)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) pin_registers(values[i]);
 }
 
-// Comes before the first product, and between ordinary code's use of an accumulator or A fragment and the next product
+// Comes before the first matmul, and between ordinary code's use of an accumulator or A fragment and the next matmul
 // on it. Pass those arrays.
 template <typename... Arrays>
 __forceinline__ void wgmma_fence(Arrays&... arrays) {
@@ -64,7 +64,7 @@ __forceinline__ void wgmma_fence(Arrays&... arrays) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Closes the products so far into a group.
+// Closes the matmuls so far into a group.
 __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all groups but the latest PENDING. Pass the accumulators that are then finished and about to be read.

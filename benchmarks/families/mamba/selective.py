@@ -9,34 +9,19 @@ import torch
 from torch.nn.functional import pad, softplus
 
 from benchmarks.cases import NAMES, Bar, Case, Contest
-from opspec.ops import selective_scan, selective_step, ssd_step
+from opspec.ops import selective_scan, selective_step
+from tests.ops.mamba.selective_oracle import (
+    channel_arguments,
+    check_channel_step,
+    check_head_step,
+    head_step,
+    require_small,
+    scan_error,
+    torch_channel_step,
+    torch_head_step,
+)
 
-# Relative errors against f64: rounding the result, plus a few f32 roundings.
-TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 3e-3, torch.float16: 4e-4}
-WINDOW = 100
 CHUNK, PIECE = 32, 2048  # the tokens in a chunk and in a call of the torch.compile scan
-
-
-def _random(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
-
-
-def _rates(count: int) -> torch.Tensor:
-    return -1 - 15 * torch.rand(count, device="cuda")
-
-
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((actual.double() - expected).norm() / expected.norm())
-
-
-def _require_small(error: float, dtype: torch.dtype) -> float:
-    if not error <= TOLERANCE[dtype]:
-        raise AssertionError(f"the relative error against f64 is {error:.3g}, above {TOLERANCE[dtype]}")
-    return error
-
-
-def _require_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    _require_small(_error(actual, expected), actual.dtype)
 
 
 def _mamba_step() -> Any:
@@ -44,46 +29,6 @@ def _mamba_step() -> Any:
         return importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
     except ImportError:
         return None
-
-
-def channel_arguments(tokens: tuple[int, ...], channels: int, n: int, dtype: torch.dtype) -> list[torch.Tensor]:
-    """Steps and rates as Mamba initialises them: a state remembers from a few tokens to a few hundred."""
-    u, dt = _random(*tokens, channels, dtype=dtype), _random(*tokens, channels, dtype=dtype).sub_(4.5)
-    B, C = _random(2, *tokens, n, dtype=dtype)
-    return [u, dt, _rates(channels), B, C, _random(channels), _random(tokens[0], channels, n)]
-
-
-def _torch_channel_step(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: torch.Tensor) -> Any:
-    step = softplus(dt.to(state.dtype))
-    state.copy_(torch.exp(step * A)[..., None] * state + (step * u)[..., None] * B[:, None])
-    return ((state * C[:, None]).sum(-1) + D * u).to(u.dtype)
-
-
-def _state_after(tokens: int, u: Any, dt: Any, A: Any, B: Any, state: torch.Tensor) -> Any:
-    """The recurrence in closed form."""
-    step = softplus(dt[:, :tokens])
-    total = step.sum(1)
-    weights = torch.exp((total[:, None] - step.cumsum(1)) * A) * step * u[:, :tokens]
-    return torch.exp(total * A)[..., None] * state + weights.mT @ B[:, :tokens]
-
-
-def scan_error(scan: Callable[..., Any], arguments: list[torch.Tensor]) -> float:
-    """The worst error of some channels: in the final state, and in y at the start, in the middle and at the end."""
-    u, dt, A, B, C, D, state = arguments
-    length, channels = u.shape[1:]
-    final = state.clone()
-    y = scan(u, dt, A, B, C, D, final)
-    if not (y.isfinite().all() and final.isfinite().all()):
-        raise AssertionError("the result is not finite")
-    some = torch.linspace(0, channels - 1, 24, device="cuda").long()
-    u, dt, A, D = (array[..., some].double() for array in (u, dt, A, D))
-    B, C, state = B.double(), C.double(), state[:, some].double()
-    errors = [_error(final[:, some], _state_after(length, u, dt, A, B, state))]
-    for first in {0, length // 2, max(0, length - WINDOW)}:
-        h, window = _state_after(first, u, dt, A, B, state), range(first, min(first + WINDOW, length))
-        expected = [_torch_channel_step(u[:, t], dt[:, t], A, B[:, t], C[:, t], D, h) for t in window]
-        errors.append(_error(y[:, first : window.stop, some], torch.stack(expected, 1)))
-    return max(errors)
 
 
 def _torch_chunks(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: torch.Tensor) -> Any:
@@ -117,7 +62,7 @@ def scan_contest(batch: int, length: int, channels: int, n: int, dtype: torch.dt
     facts: dict[str, float] = {}
     return Contest(
         ours=partial(selective_scan, *arguments),
-        check=lambda: facts.update(error=_require_small(scan_error(selective_scan, arguments), dtype)),
+        check=lambda: facts.update(error=require_small(scan_error(selective_scan, arguments), dtype)),
         peers={"torch.compile": partial(_torch_scan, torch.compile(_torch_chunks, dynamic=False), *arguments)},
         bytes_moved=sum(array.nbytes for array in (*arguments, arguments[0], arguments[-1])),
         flops=6 * batch * length * channels * n,  # three operations for each state value, each priced as a multiply-add
@@ -129,49 +74,27 @@ def scan_contest(batch: int, length: int, channels: int, n: int, dtype: torch.dt
 def channel_step_contest(batch: int, channels: int, n: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
     arguments = u, dt, A, B, C, D, state = channel_arguments((batch,), channels, n, dtype)
 
-    def check() -> None:
-        exact = [array.double() for array in arguments]
-        _require_close(selective_step(*arguments), _torch_channel_step(*exact))
-        _require_close(state, exact[-1])
-
-    peers = {"torch.compile": partial(torch.compile(_torch_channel_step, dynamic=False), *arguments)}
+    peers = {"torch.compile": partial(torch.compile(torch_channel_step, dynamic=False), *arguments)}
     if update := _mamba_step():
         rates, bias = A[:, None].expand(channels, n), torch.zeros_like(A)
         peers["mamba_ssm"] = partial(update, state, u, dt, rates, B, C, D, dt_bias=bias, dt_softplus=True)
     moved = sum(array.nbytes for array in (*arguments, u, state))
-    return Contest(partial(selective_step, *arguments), check, peers, moved)
-
-
-def _torch_head_step(state: torch.Tensor, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any) -> Any:
-    B, C = (array.repeat_interleave(x.shape[1] // B.shape[1], 1)[:, :, None] for array in (B, C))
-    step = softplus(dt + dt_bias)
-    h = torch.exp(step * A)[..., None, None] * state + (step[..., None] * x)[..., None] * B
-    state.copy_(h)
-    return ((h * C).sum(-1) + D[:, None] * x).to(x.dtype)
+    return Contest(partial(selective_step, *arguments), partial(check_channel_step, arguments), peers, moved)
 
 
 def head_step_contest(batch: int, heads: int, p: int, n: int, groups: int, dtype: torch.dtype) -> Contest:
-    state = _random(batch, heads, p, n, dtype=dtype)
-    x, dt = _random(batch, heads, p, dtype=torch.bfloat16), _random(batch, heads, dtype=torch.bfloat16)
-    B, C = _random(2, batch, groups, n, dtype=torch.bfloat16)
-    A, D, bias = _rates(heads), _random(heads), _random(heads) - 4.5
-    ours = partial(ssd_step, state, x, dt, A, B, C, D, dt_bias=bias, dt_softplus=True)
-
-    def check() -> None:
-        some = torch.linspace(0, batch - 1, 8, device="cuda").long()
-        h, *token = (array[some].double() for array in (state, x, dt, B, C))
-        expected = _torch_head_step(h, *token[:2], A.double(), *token[2:], D.double(), bias.double())
-        _require_close(ours()[some], expected)
-        _require_close(state[some], h)
-
-    compiled = torch.compile(_torch_head_step, dynamic=False)
+    ours = head_step(batch, heads, p, n, groups, dtype)
+    (state, x, dt, A, B, C, D), bias = ours.args, ours.keywords["dt_bias"]
+    compiled = torch.compile(torch_head_step, dynamic=False)
     peers = {"torch.compile": partial(compiled, state, x, dt, A, B, C, D, bias)}
     if update := _mamba_step():
         # Views with a stride of 0 select its path for one decay per head.
         steps, rates = dt[..., None].expand_as(x), A[:, None, None].expand(heads, p, n)
         skips, biases = D[:, None].expand(heads, p), bias[:, None].expand(heads, p)
         peers["mamba_ssm"] = partial(update, state, x, steps, rates, B, C, skips, dt_bias=biases, dt_softplus=True)
-    return Contest(ours, check, peers, sum(array.nbytes for array in (state, state, x, x, dt, B, C)))
+    return Contest(
+        ours, partial(check_head_step, ours), peers, sum(array.nbytes for array in (state, state, x, x, dt, B, C))
+    )
 
 
 def _scan(

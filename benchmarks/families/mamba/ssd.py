@@ -1,81 +1,17 @@
 """ssd_scan."""
 
 import importlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import silu, softplus
 
 from benchmarks.cases import Bar, Case, Contest
 from opspec.ops import ssd_scan
+from tests.ops.mamba.ssd_oracle import TOLERANCE, arguments, errors, exact
 
-# Relative errors against f64: rounding the result, and the tensor cores' operands.
-TOLERANCE = {torch.float32: 1e-6, torch.bfloat16: 4e-3, torch.float16: 5e-4}
 MOST_ERROR_OVER_MAMBA = 1.5
-
-
-def arguments(
-    batch: int,
-    length: int,
-    heads: int = 80,
-    p: int = 64,
-    n: int = 128,
-    groups: int = 1,
-    dtype: torch.dtype = torch.bfloat16,
-    lengths: Sequence[int] | None = None,
-    gated: bool = False,
-) -> dict[str, Any]:
-    """As in a model: x, B and C are slices of one projection, and steps and rates are as Mamba-2 initialises them."""
-    random, uniform = partial(torch.randn, device="cuda"), partial(torch.rand, heads, device="cuda")
-    widths = (heads * p, groups * n, groups * n)
-    x, B, C = random(batch, length, sum(widths), dtype=dtype).split(widths, dim=-1)
-    return {
-        "x": x.unflatten(-1, (heads, p)),
-        "dt": random(batch, length, heads, dtype=dtype),
-        "A": -1 - 15 * uniform(),
-        "B": B.unflatten(-1, (groups, n)),
-        "C": C.unflatten(-1, (groups, n)),
-        "D": random(heads),
-        "z": random(batch, length, heads, p, dtype=dtype) if gated else None,
-        "dt_bias": -6.9 + 4.6 * uniform(),
-        "dt_softplus": True,
-        "cu_seqlens": lengths and torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda"),
-    }
-
-
-def exact(a: dict[str, Any], heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """y and the final states of some heads in f64, 512 tokens at a time in closed form."""
-    batch, length, count, p = a["x"].shape
-    groups = torch.arange(count, device=a["x"].device)[heads] // (count // a["B"].shape[2])
-    offsets = [0, length] if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
-    outputs, states = [], []
-    for start, end in itertools.pairwise(offsets):
-        state = a["x"].new_zeros(batch, len(groups), p, a["B"].shape[3], dtype=torch.float64)
-        for first in range(start, end, 512):
-            tokens = slice(first, min(first + 512, end))
-            x = a["x"][:, tokens, heads].double().transpose(1, 2)
-            B, C = (a[name][:, tokens, groups].double().transpose(1, 2) for name in "BC")
-            step = softplus(a["dt"][:, tokens, heads].double() + a["dt_bias"][heads]).mT[..., None]
-            level = (step * a["A"][heads, None, None]).cumsum(2)
-            mix = (level - level.mT).exp().tril() * (C @ B.mT)
-            outputs.append(mix @ (step * x) + level.exp() * (C @ state.mT) + a["D"][heads, None, None] * x)
-            state = level[:, :, -1:].exp() * state + ((level[:, :, -1:] - level).exp() * step * x).mT @ B
-        states.append(state)
-    y = torch.cat(outputs, dim=2).transpose(1, 2)
-    return y if a["z"] is None else y * silu(a["z"][:, :, heads].double()), torch.cat(states)
-
-
-def errors(
-    results: Sequence[torch.Tensor], expected: tuple[torch.Tensor, torch.Tensor], heads: slice
-) -> tuple[float, float]:
-    """The relative errors of y and of the final states."""
-    y, states = results[0][:, :, heads], results[-1][:, heads]
-    return float((y - expected[0]).norm() / expected[0].norm()), float(
-        (states - expected[1]).norm() / expected[1].norm()
-    )
 
 
 def mamba_call(a: dict[str, Any]) -> Callable[[], Any] | None:

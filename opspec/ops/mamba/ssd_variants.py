@@ -38,7 +38,7 @@ _KernelFor = Callable[[dict[str, Size]], Kernel]  # from a `_role`
 
 
 def _parts(blocks: Size, room: Size) -> Size:
-    """Into how many parts to cut each sequence, if whole ones give `blocks` blocks and the card has `room` for more."""
+    """Into how many parts to cut each sequence, if whole ones give `blocks` blocks and the GPU has `room` for more."""
     return minimum(room // maximum(blocks, 1), MEAN_LENGTH // 512, 32)
 
 
@@ -48,7 +48,7 @@ def _role(output: bool, parts: Size = 1, part_pieces: Size = 1, pieces: Size = 1
 
 
 def _whole(name: str, kernel: _KernelFor, *, when: Size, prefer: Size = True) -> Variant:
-    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "RELAY": False}
+    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "STREAM_K": False}
     return Variant(name, [kernel(_role(True))], when=when, prefer=prefer, define=define)
 
 
@@ -66,7 +66,7 @@ def _split(name: str, summary: _KernelFor, scan: _KernelFor, cut: _Cut, *, when:
         "piece_decays": Tensor(f32, SEQUENCES, HEADS, summaries),
     }
     kernels = [summary(_role(False, summaries, 1, pieces)), scan(_role(True, parts, part_pieces, pieces))]
-    define = {"SEQUENCES": SEQUENCES, "SPLIT": True, "RELAY": False}
+    define = {"SEQUENCES": SEQUENCES, "SPLIT": True, "STREAM_K": False}
     return Variant(name, kernels, when=when, prefer=prefer, scratch=scratch, define=define)
 
 
@@ -93,33 +93,33 @@ def _mma_variants() -> list[Variant]:
     ]
 
 
-def _teams(team: int) -> Size:
-    return SEQUENCES * GROUPS * ceil_div(HEADS // GROUPS * SLICES, team)
+def _blocks(heads: int) -> Size:
+    return SEQUENCES * GROUPS * ceil_div(HEADS // GROUPS * SLICES, heads)
 
 
-def _hopper_kernel(team: int, role: dict[str, Size], extra_blocks: Size = 0) -> Kernel:
+def _hopper_kernel(heads: int, role: dict[str, Size], extra_blocks: Size = 0) -> Kernel:
     output = role["OUTPUT"]
-    stage = 128 * (2 * WIDTH + team * 64 * (1 + GATED) if output else WIDTH + team * 64)
-    # The rest of `Shared` in hopper_shared.cuh: two slots of `mix`, the tables and the barriers.
-    rest = (team * 16384 if output else 0) + (10240 if team == 1 else team * 3072) + 1024
+    stage = 128 * (2 * WIDTH + heads * 64 * (1 + GATED) if output else WIDTH + heads * 64)
+    # The rest of `Shared` in hopper_shared.cuh: two slots of masked scores, the tables and the barriers.
+    rest = (heads * 16384 if output else 0) + (10240 if heads == 1 else heads * 3072) + 1024
     stages = minimum((SHARED_LIMIT - rest) // stage, 5)
     shared = stages * stage + rest
     arrays = ("x", "B", "C", "z", "y") if output else ("x", "B")
     return Kernel(
         "mamba/ssd/hopper.cu.j2",
-        grid=_teams(team) * role["PARTS"] + extra_blocks,
-        block=128 * (team + 1),
+        grid=_blocks(heads) * role["PARTS"] + extra_blocks,
+        block=128 * (heads + 1),
         shared=shared,
         min_blocks=1,
-        define=role | {"TEAM": team, "WIDTH": WIDTH, "STAGES": stages, "SLOTS": 2, "SHARED_BYTES": shared},
+        define=role | {"BLOCK_HEADS": heads, "WIDTH": WIDTH, "STAGES": stages, "SLOTS": 2, "SHARED_BYTES": shared},
         maps={f"{name.lower()}_map": TensorMap(name, box=(1, 64, 1, 64), swizzle=128) for name in arrays},
     )
 
 
-def _relayed(name: str, team: int, *, when: Size, prefer: Size) -> Variant:
-    jobs = _teams(team)
-    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "RELAY": True, "JOBS": jobs, "CUTS": stream_k.cuts(jobs)}
-    kernels = [_hopper_kernel(team, _role(True), stream_k.cuts(jobs))]
+def _stream_k(name: str, heads: int, *, when: Size, prefer: Size) -> Variant:
+    jobs = _blocks(heads)
+    define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "STREAM_K": True, "JOBS": jobs, "CUTS": stream_k.cuts(jobs)}
+    kernels = [_hopper_kernel(heads, _role(True), stream_k.cuts(jobs))]
     return Variant(name, kernels, when=when & ~PACKED, prefer=prefer, scratch=stream_k.counters(jobs), define=define)
 
 
@@ -131,40 +131,40 @@ def _hopper_variants() -> list[Variant]:
         & (aligned("final_state", 8) & (~given("initial_state") | aligned("initial_state", 8)))
         & (BATCH * LENGTH > 0)
     )
-    when = {team: usable & ((256 if team == 1 else 128) >= STATE_DIM) for team in (1, 2, 3)}
-    kernel = {team: partial(_hopper_kernel, team) for team in when}
-    # Times, in hundreds of cycles. A larger team takes longer over a chunk, but less for each slice.
+    when = {heads: usable & ((256 if heads == 1 else 128) >= STATE_DIM) for heads in (1, 2, 3)}
+    kernel = {heads: partial(_hopper_kernel, heads) for heads in when}
+    # Times, in hundreds of cycles. A block with more heads takes longer over a chunk, but less for each slice.
     scan, summary, chunks = {1: 18, 2: 33, 3: 42}, {1: 10, 3: 23}, ceil_div(MEAN_LENGTH, 64)
-    job = {team: chunks * time + 30 * team for team, time in scan.items()}
-    whole = {team: ceil_div(_teams(team), SM_COUNT) * job[team] for team in scan}
-    relayed = {t: maximum(_teams(t), SM_COUNT) * job[t] * 17 // (16 * SM_COUNT) + 100 + 50 * t for t in (1, 3)}
+    job = {heads: chunks * time + 30 * heads for heads, time in scan.items()}
+    whole = {heads: ceil_div(_blocks(heads), SM_COUNT) * job[heads] for heads in scan}
+    stream_k_time = {t: maximum(_blocks(t), SM_COUNT) * job[t] * 17 // (16 * SM_COUNT) + 100 + 50 * t for t in (1, 3)}
     fastest_whole = where(STATE_DIM > 128, whole[1], minimum(*whole.values()))
     # Packed sequences differ in length, so their blocks form no waves, and a long one ends last.
     packed = {
-        team: (2 * maximum(_teams(team), SM_COUNT) + SM_COUNT) * (chunks * scan[team] + start)
-        for team, start in {1: 140, 2: 95, 3: 185}.items()
+        heads: (2 * maximum(_blocks(heads), SM_COUNT) + SM_COUNT) * (chunks * scan[heads] + start)
+        for heads, start in {1: 140, 2: 95, 3: 185}.items()
     }
-    cost = {team: where(PACKED & (SEQUENCES > 1), packed[team], whole[team]) for team in scan}
+    cost = {heads: where(PACKED & (SEQUENCES > 1), packed[heads], whole[heads]) for heads in scan}
 
-    def split(team: int, summarisers: int) -> tuple[_Cut, Size]:
-        """Parts that fill the card, in pieces whose summaries do. The last part starts by reading all the others'."""
-        parts = _parts(_teams(team), SM_COUNT)
+    def split(heads: int, summarisers: int) -> tuple[_Cut, Size]:
+        """Parts that fill the GPU, in pieces whose summaries do. The last part starts by reading all the others'."""
+        parts = _parts(_blocks(heads), SM_COUNT)
         one, two = (
-            chunks * (scan[team] + summary[summarisers] // pieces) // maximum(parts, 1) + 20 * team * parts * pieces
+            chunks * (scan[heads] + summary[summarisers] // pieces) // maximum(parts, 1) + 20 * heads * parts * pieces
             for pieces in (1, 2)
         )
-        finer = (2 * _teams(summarisers) * (parts - 1) <= SM_COUNT) & (two < one)
+        finer = (2 * _blocks(summarisers) * (parts - 1) <= SM_COUNT) & (two < one)
         return _Cut(parts, where(finer, 2, 1)), where(finer, two, one)
 
     (cut1, split1), (cut2, split2) = split(1, 1), split(2, 3)
     wide = (HEAD_DIM > 16) | (STATE_DIM > 32)  # a smaller state is mostly padding here, and mma.sync wins
     split2_pays = (cut2.parts >= 2) & (split2 + 100 < minimum(split1, fastest_whole))
-    relay3_pays = relayed[3] < minimum(relayed[1], fastest_whole)
+    stream_k3_pays = stream_k_time[3] < minimum(stream_k_time[1], fastest_whole)
     return [
         _split("hopper_split2", kernel[3], kernel[2], cut2, when=when[3], prefer=wide & split2_pays),
         _split("hopper_split", kernel[1], kernel[1], cut1, when=when[1], prefer=wide & (cut1.parts >= 2)),
-        _relayed("hopper_relay3", 3, when=when[3], prefer=wide & relay3_pays),
-        _relayed("hopper_relay", 1, when=when[1], prefer=wide & (relayed[1] < fastest_whole)),
+        _stream_k("hopper_relay3", 3, when=when[3], prefer=wide & stream_k3_pays),
+        _stream_k("hopper_relay", 1, when=when[1], prefer=wide & (stream_k_time[1] < fastest_whole)),
         _whole("hopper3", kernel[3], when=when[3], prefer=wide & (cost[3] < minimum(cost[1], cost[2]))),
         _whole("hopper2", kernel[2], when=when[2], prefer=wide & (cost[2] < cost[1])),
         _whole("hopper", kernel[1], when=when[1], prefer=wide),

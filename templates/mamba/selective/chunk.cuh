@@ -5,7 +5,7 @@
 //   y[t] = p[t] (C[t] . h) + sum over s <= t of (C[t] . B[s]) w[t][s] + D u[t]
 //   h    = p[7] h + sum over s of w[7][s] B[s]
 //
-// No decay is ever divided by. The sums over the state are matrix products, which go to the tensor cores; each f32
+// No decay is ever divided by. The sums over the state are matmuls, which go to the tensor cores; each f32
 // operand is split into two tf32 halves, so they keep f32's accuracy.
 constexpr int CHUNK = 8;
 
@@ -20,7 +20,7 @@ __forceinline__ float low_half(float x) { return x - __uint_as_float(__float_as_
 struct Halves {
   uint32_t high[4], low[4];
 
-  // One that is `reused` gets high halves of its own, or the assembler gathers them again for every product.
+  // One that is `reused` gets high halves of its own, or the assembler gathers them again for every matmul.
   __forceinline__ Halves(const float (&a)[4], bool reused = false) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -1,11 +1,11 @@
 {% include "lib/vector.cuh" %}
 {% include "mamba/step_size.cuh" %}
 {% include "mamba/ssd/work.cuh" %}
-// The chunked form of the recurrence. Within a chunk, let level[i] be the sum of step * A over tokens 0 to i. Then
+// The chunked form of the recurrence. Within a chunk, let cumulative[i] be the sum of step * A over tokens 0 to i. Then
 //
-//   mix[i][j] = (C[i] . B[j]) exp(level[i] - level[j]) step[j] for j <= i, and 0 otherwise
-//   y^T       = (state C^T) * carry + x^T mix^T + D x^T,   with carry[i]  = exp(level[i])
-//   state     = state * carry[last] + (x^T * weight) B,    with weight[j] = exp(level[last] - level[j]) step[j]
+//   masked[i][j] = (C[i] . B[j]) exp(cumulative[i] - cumulative[j]) step[j] for j <= i, and 0 otherwise
+//   y^T       = (state C^T) * carry + x^T masked^T + D x^T,   with carry[i]  = exp(cumulative[i])
+//   state     = state * carry[last] + (x^T * weight) B,    with weight[j] = exp(cumulative[last] - cumulative[j]) step[j]
 //
 // With y transposed, the state is only ever an accumulator or a left operand, so it never leaves the registers.
 
@@ -13,14 +13,14 @@
 __forceinline__ int fragment_row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 __forceinline__ int fragment_column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
 
-// One token's fall in level, in powers of two. The floor already gives a decay of 0, and keeps levels small enough
+// One token's log decay, in powers of two. The floor already gives a decay of 0, and keeps cumulative decays small enough
 // for their differences to be accurate.
-__forceinline__ float level_change(float step, float rate) {
+__forceinline__ float log_decay(float step, float rate) {
   const float change = step * rate * LOG2_E;
   return change < -160.0f ? -160.0f : change;
 }
 
-// Inclusive sums over each WIDTH lanes. In f64, so that rounded levels never rise and lift a decay above 1.
+// Inclusive sums over each WIDTH lanes. In f64, so that rounded sums never rise and lift a decay above 1.
 template <int WIDTH> __forceinline__ double running_sum(double value) {
 #pragma unroll
   for (int distance = 1; distance < WIDTH; distance *= 2) {

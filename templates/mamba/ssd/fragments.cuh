@@ -28,7 +28,7 @@ __forceinline__ void multiply(float (&sum)[8], const Fragment& a, const Fragment
   for (int half = 0; half < 2; ++half) {
     auto& d = reinterpret_cast<float(&)[4]>(sum[4 * half]);
 {% if T == "f32" %}
-    // Three tf32 products of high and low parts. Tensor cores truncate their sums, so long sums stay outside them.
+    // Three tf32 matmuls of high and low parts. Tensor cores truncate their sums, so long sums stay outside them.
     float product[4] = {};
 #pragma unroll
     for (int k = 0; k < 8; k += 4) {

@@ -11,7 +11,7 @@ using SquareTile = SwizzledTile<T, CHUNK, 64>;
 
 struct Stage {
   StateTile b{{ ", c" if OUTPUT else "" }};
-  SquareTile x[TEAM]{{ ", z[TEAM]" if OUTPUT and has_z else "" }};
+  SquareTile x[BLOCK_HEADS]{{ ", z[BLOCK_HEADS]" if OUTPUT and has_z else "" }};
 };
 
 // One float for each token of a chunk, ordered so that one load gives a thread its four columns of every 16.
@@ -31,23 +31,23 @@ struct alignas(16) TokenRow {
   __forceinline__ Columns columns(int block) const { return {Vector<float, 4>::load(values + block * 16 + threadIdx.x % 4 * 4)}; }
 };
 
-// What the mixer needs to make `mix`. `reach` is the step, decayed to the last token of its block of 16.
-struct MixTable { TokenRow level, step, reach; };
+// What the producer needs to make masked scores. `reach` is the step, decayed to the last token of its block of 16.
+struct MaskTable { TokenRow cumulative, step, reach; };
 struct ScanTable { TokenRow carry, weight; };
 
 // A table is a long chain of shuffles. So each slice has a warp for it, and a lone slice makes four chunks' at once.
-constexpr int TABLES_AT_ONCE = TEAM == 1 ? 4 : 1, MIX_TABLES = 2 * TABLES_AT_ONCE, SCAN_TABLES = TEAM == 1 ? 8 : SLOTS + 1;
+constexpr int TABLES_AT_ONCE = BLOCK_HEADS == 1 ? 4 : 1, MASK_TABLES = 2 * TABLES_AT_ONCE, SCAN_TABLES = BLOCK_HEADS == 1 ? 8 : SLOTS + 1;
 
-// Chunk c has stage c % STAGES for what TMA moves, and slot c % SLOTS for its `mix`. y replaces x in its tile.
+// Chunk c has stage c % STAGES for what TMA moves, and slot c % SLOTS for its masked scores. y replaces x in its tile.
 struct Shared {
   Stage stages[STAGES];
 {% if OUTPUT %}
-  SquareTile mix[SLOTS][TEAM];
+  SquareTile masked[SLOTS][BLOCK_HEADS];
 {% endif %}
-  MixTable mix_tables[MIX_TABLES][TEAM];
-  ScanTable scan_tables[SCAN_TABLES][TEAM];
-  Mbarrier loaded[STAGES], slices_loaded[STAGES];  // B and C, which the mixer needs; x and z, which are needed later
-  Mbarrier mixed[SLOTS], finished[SLOTS];  // every thread arrives: compute-sanitizer lets no lane speak for its warp
+  MaskTable mask_tables[MASK_TABLES][BLOCK_HEADS];
+  ScanTable scan_tables[SCAN_TABLES][BLOCK_HEADS];
+  Mbarrier loaded[STAGES], slices_loaded[STAGES];  // B and C, which the producer needs; x and z, which are needed later
+  Mbarrier ready[SLOTS], finished[SLOTS];  // every thread arrives: compute-sanitizer lets no lane speak for its warp
   uint32_t ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SLOTS <= STAGES);
@@ -76,8 +76,8 @@ __forceinline__ void weigh(Operand& weighted, const Operand& inputs, const Token
   }
 }
 
-// A change in level as a multiple of 2^-10 and a small multiple of 2^-29, so that a chunk's sums of each are exact, and
-// rounded levels never rise and lift a decay above 1. Sums in f64 would do too, but they wait for the tensor cores.
+// A log decay as a multiple of 2^-10 and a small multiple of 2^-29, so that a chunk's sums of each are exact, and
+// rounded sums never rise and lift a decay above 1. Sums in f64 would do too, but they wait for the tensor cores.
 struct TwoParts {
   float coarse, fine;
 
@@ -89,21 +89,21 @@ struct TwoParts {
 };
 
 // One warp fills a slice's tables, two tokens to a lane. The chunk has `tokens` tokens.
-__forceinline__ void fill_tables(MixTable& mix, ScanTable& scan, float2 steps, int tokens, float rate) {
+__forceinline__ void fill_tables(MaskTable& masked, ScanTable& scan, float2 steps, int tokens, float rate) {
   const int lane = threadIdx.x % 32, token = 2 * lane;
   const float step0 = token < tokens ? steps.x : 0.0f, step1 = token + 1 < tokens ? steps.y : 0.0f;
-  const float change0 = token < tokens ? level_change(steps.x, rate) : 0.0f;
-  const float change1 = token + 1 < tokens ? level_change(steps.y, rate) : 0.0f;
+  const float change0 = token < tokens ? log_decay(steps.x, rate) : 0.0f;
+  const float change1 = token + 1 < tokens ? log_decay(steps.y, rate) : 0.0f;
   const TwoParts second(change1), sum = (TwoParts(change0) + second).prefix_sum();
-  const float level0 = (sum.coarse - second.coarse) + (sum.fine - second.fine), level1 = sum.coarse + sum.fine;
-  const float last = __shfl_sync(~0u, level1, 31), block_last = __shfl_sync(~0u, level1, lane | 7);
-  const float2 weights = split_weights(fast_exp2(last - level0) * step0, fast_exp2(last - level1) * step1);
+  const float cumulative0 = (sum.coarse - second.coarse) + (sum.fine - second.fine), cumulative1 = sum.coarse + sum.fine;
+  const float last = __shfl_sync(~0u, cumulative1, 31), block_last = __shfl_sync(~0u, cumulative1, lane | 7);
+  const float2 weights = split_weights(fast_exp2(last - cumulative0) * step0, fast_exp2(last - cumulative1) * step1);
   scan.weight.set_pair(token, weights.x, weights.y);
-  scan.carry.set_pair(token, decay_exp2(level0), decay_exp2(level1));
+  scan.carry.set_pair(token, decay_exp2(cumulative0), decay_exp2(cumulative1));
   if constexpr (OUTPUT) {
-    mix.level.set_pair(token, level0, level1);
-    mix.step.set_pair(token, step0, step1);
-    mix.reach.set_pair(token, fast_exp2(block_last - level0) * step0, fast_exp2(block_last - level1) * step1);
+    masked.cumulative.set_pair(token, cumulative0, cumulative1);
+    masked.step.set_pair(token, step0, step1);
+    masked.reach.set_pair(token, fast_exp2(block_last - cumulative0) * step0, fast_exp2(block_last - cumulative1) * step1);
   }
 }
 
@@ -112,25 +112,25 @@ __forceinline__ T* block_beside(T* place, int block) {
   return static_cast<T*>(__cvta_shared_to_generic(shared_address(place) ^ 32 * block));
 }
 
-// A warp turns its 16 rows of C B^T into rows of `mix`. Blocks above the diagonal stay zero throughout, and in those
+// A warp turns its 16 rows of C B^T into rows of masked scores. Blocks above the diagonal stay zero throughout, and in those
 // below it a decay is a row's factor times a column's.
-template <int WARP> __forceinline__ void fill_mix(SquareTile& mix, const float (&scores)[32], const MixTable& table) {
+template <int WARP> __forceinline__ void fill_masked(SquareTile& masked, const float (&scores)[32], const MaskTable& table) {
   const int lane = threadIdx.x % 32;
-  const float* own_levels = table.level.values + TokenRow::place(lane / 4) + 16 * WARP;
-  const float row_levels[2] = {own_levels[0], own_levels[TokenRow::place(8)]};
+  const float* own_cumulatives = table.cumulative.values + TokenRow::place(lane / 4) + 16 * WARP;
+  const float row_cumulatives[2] = {own_cumulatives[0], own_cumulatives[TokenRow::place(8)]};
   Vector<T, 8> blocks[WARP + 1];
   float values[8];
-  const auto levels = table.level.columns(WARP), steps = table.step.columns(WARP);
+  const auto cumulatives = table.cumulative.columns(WARP), steps = table.step.columns(WARP);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float value = scores[8 * WARP + i] * steps[i] * fast_exp2(row_levels[i / 2 % 2] - levels[i]);
+    const float value = scores[8 * WARP + i] * steps[i] * fast_exp2(row_cumulatives[i / 2 % 2] - cumulatives[i]);
     values[i] = i / 2 == 1 || (i / 2 != 2 && fragment_column(i % 2) <= fragment_row(0)) ? value : 0.0f;
   }
   blocks[WARP] = Vector<T, 8>::round(values);
 #pragma unroll
   for (int block = 0; block < WARP; ++block) {
-    const float last = table.level[16 * block + 15];
-    const float rows[2] = {fast_exp2(row_levels[0] - last), fast_exp2(row_levels[1] - last)};
+    const float last = table.cumulative[16 * block + 15];
+    const float rows[2] = {fast_exp2(row_cumulatives[0] - last), fast_exp2(row_cumulatives[1] - last)};
     const auto reaches = table.reach.columns(block);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = scores[8 * block + i] * reaches[i] * rows[i / 2 % 2];
@@ -138,7 +138,7 @@ template <int WARP> __forceinline__ void fill_mix(SquareTile& mix, const float (
   }
 #pragma unroll
   for (int block = 0; block <= WARP; ++block)
-    stmatrix(block_beside(mix.at(lane % 16, lane / 16 * 8), block) + 16 * WARP * 64, blocks[block].words);
+    stmatrix(block_beside(masked.at(lane % 16, lane / 16 * 8), block) + 16 * WARP * 64, blocks[block].words);
 }
 
 // A warpgroup zeroes a tile from row `first` on.

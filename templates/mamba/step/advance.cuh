@@ -78,7 +78,7 @@ template <class Skip> struct Results {
 struct Place {
   uint32_t item, piece;
   __forceinline__ Place(uint32_t pieces) {
-    const uint32_t team = blockIdx.x * (BLOCK_DIM / LANES) + threadIdx.x / LANES;
-    item = team / pieces, piece = team % pieces;
+    const uint32_t lane_group = blockIdx.x * (BLOCK_DIM / LANES) + threadIdx.x / LANES;
+    item = lane_group / pieces, piece = lane_group % pieces;
   }
 };

@@ -9,7 +9,7 @@ from opspec.ops import selective_scan, selective_step, ssd_scan, ssd_step
 from opspec.testing import Case, replay
 
 N = 16  # one size for most tests, so that they share their kernels
-whole, split, relay = (selective_scan.specialize(variant=name) for name in ("whole", "split", "relay"))
+whole, split, stream_k = (selective_scan.specialize(variant=name) for name in ("whole", "split", "relay"))
 
 
 def normal(seed):
@@ -74,11 +74,11 @@ def test_a_scan_from_a_state_that_is_not_zero_is_the_plain_loop(scan, length):
     assert_as_reference(scan, *channel_case(length, channels=67))
 
 
-def test_a_relay_gives_the_bits_of_whole_sequences():
-    """The simulator has 8 multiprocessors, so of 20 jobs some come before those that are cut, and some after."""
+def test_a_stream_k_split_gives_the_bits_of_whole_sequences():
+    """The simulator has 8 SMs, so of 20 jobs some come before those that are cut, and some after."""
     case, state = channel_case(140, channels=67, batch=10)
     final = state.copy()
-    np.testing.assert_array_equal(relay(**case, state=state), whole(**case, state=final))
+    np.testing.assert_array_equal(stream_k(**case, state=state), whole(**case, state=final))
     np.testing.assert_array_equal(state, final)
 
 
@@ -138,7 +138,7 @@ def test_a_nan_does_not_reach_earlier_tokens_or_other_sequences(name):
     np.testing.assert_array_equal(np.isnan(whole(**case, state=state)), np.isnan(expected))
 
 
-@pytest.mark.parametrize("scan", [whole, split, relay])
+@pytest.mark.parametrize("scan", [whole, split, stream_k])
 def test_an_empty_sequence_leaves_the_state(scan):
     case, state = channel_case(0)
     before = state.copy()

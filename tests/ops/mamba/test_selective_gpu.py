@@ -16,9 +16,8 @@ def torch():
 
 
 @pytest.fixture(scope="module")
-def family(torch):
-    """The benchmark's inputs, and its checks against f64."""
-    return importlib.import_module("benchmarks.families.mamba.selective")
+def oracle(torch):
+    return importlib.import_module("tests.ops.mamba.selective_oracle")
 
 
 def require_memory(torch, gibibytes):
@@ -36,32 +35,32 @@ def require_memory(torch, gibibytes):
         ((70_000, 3), 5, 16, "float16"),
     ],
 )
-def test_a_scan_at_full_size_is_accurate(torch, family, tokens, channels, n, dtype):
-    arguments = family.channel_arguments(tokens, channels, n, getattr(torch, dtype))
-    assert family.scan_error(selective_scan, arguments) <= family.TOLERANCE[getattr(torch, dtype)]
+def test_a_scan_at_full_size_is_accurate(torch, oracle, tokens, channels, n, dtype):
+    arguments = oracle.channel_arguments(tokens, channels, n, getattr(torch, dtype))
+    assert oracle.scan_error(selective_scan, arguments) <= oracle.TOLERANCE[getattr(torch, dtype)]
 
 
 @pytest.mark.parametrize(("batch", "n"), [(1, 64), (5, 64), (11, 16)])
-def test_a_relay_gives_the_bits_of_whole_sequences(torch, family, batch, n):
-    *arguments, start = family.channel_arguments((batch, 2001), 2048, n, torch.float32)
-    final, relay = start.clone(), selective_scan.specialize(variant="relay")
+def test_a_stream_k_split_gives_the_bits_of_whole_sequences(torch, oracle, batch, n):
+    *arguments, start = oracle.channel_arguments((batch, 2001), 2048, n, torch.float32)
+    final, stream_k = start.clone(), selective_scan.specialize(variant="relay")
     y = selective_scan.specialize(variant="whole")(*arguments, final)
     for _ in range(20):
         state = start.clone()
-        assert torch.equal(relay(*arguments, state), y) and torch.equal(state, final)
+        assert torch.equal(stream_k(*arguments, state), y) and torch.equal(state, final)
 
 
 @pytest.mark.parametrize("variant", ["whole", "split"])
-def test_a_million_tokens_stay_finite_and_accurate(torch, family, variant):
-    arguments = family.channel_arguments((1, 2**20 + 3), 64, 64, torch.float32)
-    assert family.scan_error(selective_scan.specialize(variant=variant), arguments) <= family.TOLERANCE[torch.float32]
+def test_a_million_tokens_stay_finite_and_accurate(torch, oracle, variant):
+    arguments = oracle.channel_arguments((1, 2**20 + 3), 64, 64, torch.float32)
+    assert oracle.scan_error(selective_scan.specialize(variant=variant), arguments) <= oracle.TOLERANCE[torch.float32]
 
 
-def test_a_state_that_never_decays_does_not_drift_over_a_million_tokens(torch, family):
-    arguments = family.channel_arguments((1, 2**20), 64, 64, torch.float32)
+def test_a_state_that_never_decays_does_not_drift_over_a_million_tokens(torch, oracle):
+    arguments = oracle.channel_arguments((1, 2**20), 64, 64, torch.float32)
     arguments[2].zero_()
     # Adding up 2**17 chunks in f32 walks at random by sqrt(2**17) roundings; a bias would be hundreds of times that.
-    assert family.scan_error(selective_scan.specialize(variant="whole"), arguments) <= 2**8.5 * 2**-24
+    assert oracle.scan_error(selective_scan.specialize(variant="whole"), arguments) <= 2**8.5 * 2**-24
 
 
 def test_a_scan_of_more_than_2_to_the_31_elements_reaches_the_last_token(torch):
@@ -76,9 +75,9 @@ def test_a_scan_of_more_than_2_to_the_31_elements_reaches_the_last_token(torch):
     assert state[-1, -1, 0] == 32 * 32 and state.count_nonzero() == 16
 
 
-def test_a_step_reaches_a_slot_beyond_2_to_the_31_elements(torch, family):
+def test_a_step_reaches_a_slot_beyond_2_to_the_31_elements(torch, oracle):
     require_memory(torch, 6)
-    step = family.head_step_contest(1, 80, 64, 128, 1, torch.bfloat16).ours
+    step = oracle.head_step(1, 80, 64, 128, 1, torch.bfloat16)
     state, *token = step.args
     pool = torch.zeros(3300, *state.shape[1:], dtype=state.dtype, device="cuda")
     pool[-1] = state[0]
@@ -87,13 +86,13 @@ def test_a_step_reaches_a_slot_beyond_2_to_the_31_elements(torch, family):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_steps_at_full_size_are_accurate(torch, family, dtype):
-    family.head_step_contest(128, 80, 64, 128, 1, getattr(torch, dtype)).check()
-    family.channel_step_contest(128, 5120, 64, getattr(torch, dtype)).check()
+def test_steps_at_full_size_are_accurate(torch, oracle, dtype):
+    oracle.check_head_step(oracle.head_step(128, 80, 64, 128, 1, getattr(torch, dtype)))
+    oracle.check_channel_step(oracle.channel_arguments((128,), 5120, 64, getattr(torch, dtype)))
 
 
-def test_a_captured_step_follows_new_tokens_and_slots(torch, family):
-    step = family.head_step_contest(3, 24, 64, 128, 1, torch.float32).ours
+def test_a_captured_step_follows_new_tokens_and_slots(torch, oracle):
+    step = oracle.head_step(3, 24, 64, 128, 1, torch.float32)
     pool, *token = step.args
     eager, slots, graph = pool.clone(), torch.arange(3, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -109,8 +108,8 @@ def test_a_captured_step_follows_new_tokens_and_slots(torch, family):
 @pytest.mark.parametrize(
     ("op", "tokens"), [(selective_step, (5,)), (selective_scan, (1, 2000)), (selective_scan, (40, 2000))]
 )
-def test_a_captured_channel_op_advances_its_state_on_each_replay(torch, family, op, tokens):
-    *arguments, state = family.channel_arguments(tokens, 200, 64, torch.float32)
+def test_a_captured_channel_op_advances_its_state_on_each_replay(torch, oracle, op, tokens):
+    *arguments, state = oracle.channel_arguments(tokens, 200, 64, torch.float32)
     eager, graph = state.clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = op(*arguments, state)

@@ -72,9 +72,9 @@ def test_three_tokens_give_what_the_recurrence_gives_by_hand(scan):
 def test_the_reference_is_masked_attention_with_each_heads_own_group():
     a = arguments([9], np.float32, heads=4, groups=2) | {"initial_state": None, "cu_seqlens": None}
     step = np.log1p(np.exp(a["dt"][0].astype(np.float64) + a["dt_bias"])).T
-    level = np.cumsum(step * a["A"][:, None], axis=1)
+    cumulative = np.cumsum(step * a["A"][:, None], axis=1)
     scores = np.einsum("ign,jgn->gij", a["C"][0], a["B"][0])[[0, 0, 1, 1]]
-    attention = np.tril(scores * np.exp(level[:, :, None] - level[:, None]) * step[:, None])
+    attention = np.tril(scores * np.exp(cumulative[:, :, None] - cumulative[:, None]) * step[:, None])
     y = (np.einsum("hij,jhp->ihp", attention, a["x"][0]) + a["D"] * a["x"]) * a["z"] / (1 + np.exp(-a["z"]))
     assert_close(ssd_scan.reference(**a)[:1], [y], np.float32)
 
@@ -104,11 +104,11 @@ def test_a_summary_may_take_more_chunks_than_there_are_stages():
     assert_close(run(a, "hopper_split"), ssd_scan.reference(**a), bfloat16)
 
 
-@pytest.mark.parametrize(("team", "heads", "initial"), [("", 19, True), ("3", 7, False)])
-def test_a_relay_gives_the_bits_of_whole_sequences(team, heads, initial):
-    """The simulator has 8 multiprocessors, so of 19 heads some come before those that are cut, and some after."""
+@pytest.mark.parametrize(("suffix", "heads", "initial"), [("", 19, True), ("3", 7, False)])
+def test_a_stream_k_split_gives_the_bits_of_whole_sequences(suffix, heads, initial):
+    """The simulator has 8 SMs, so of 19 heads some come before those that are cut, and some after."""
     a = arguments([200], heads=heads) | {"cu_seqlens": None} | ({} if initial else {"initial_state": None})
-    for result, whole in zip(run(a, f"hopper_relay{team}"), run(a, f"hopper{team}"), strict=True):
+    for result, whole in zip(run(a, f"hopper_relay{suffix}"), run(a, f"hopper{suffix}"), strict=True):
         np.testing.assert_array_equal(result, whole)
 
 
@@ -205,9 +205,9 @@ def test_inconsistent_arguments_are_refused(change, message):
 
 
 def on_gpu(*sizes, tolerance=None, every=1, variant=None, edit=lambda a: None, **options):
-    """Check every `every`-th head of a call against the benchmark's f64 scan."""
+    """Check every `every`-th head of a call against an f64 scan."""
     torch = pytest.importorskip("torch")
-    from benchmarks.families.mamba import ssd
+    from tests.ops.mamba import ssd_oracle as ssd
 
     torch.manual_seed(0)
     a = ssd.arguments(*sizes, **options | {"dtype": getattr(torch, options.get("dtype", "bfloat16"))})
@@ -226,20 +226,20 @@ def test_a_large_models_layer_is_accurate_on_the_gpu(batch, length, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("team", "batch"), [("", 1), ("", 2), ("", 7), ("3", 1), ("3", 5), ("3", 11)])
+@pytest.mark.parametrize(("suffix", "batch"), [("", 1), ("", 2), ("", 7), ("3", 1), ("3", 5), ("3", 11)])
 @pytest.mark.parametrize("initial", [False, True])
-def test_a_relay_gives_the_bits_of_whole_sequences_on_the_gpu(team, batch, initial):
-    """With a batch of 1, second legs start together with their first legs."""
+def test_a_stream_k_split_gives_the_bits_of_whole_sequences_on_the_gpu(suffix, batch, initial):
+    """With a batch of 1, second halves start together with their first halves."""
     torch = pytest.importorskip("torch")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    from benchmarks.families.mamba import ssd
+    from tests.ops.mamba import ssd_oracle as ssd
 
     a = ssd.arguments(batch, 2001) | {"initial_state": torch.randn(batch, 80, 64, 128).cuda() if initial else None}
-    whole = run(a, f"hopper{team}")
+    whole = run(a, f"hopper{suffix}")
     for _ in range(20):
         out = tuple(torch.full_like(result, math.nan) for result in whole)
-        assert all(map(torch.equal, run(a | {"out": out}, f"hopper_relay{team}"), whole))
+        assert all(map(torch.equal, run(a | {"out": out}, f"hopper_relay{suffix}"), whole))
 
 
 @pytest.mark.gpu
