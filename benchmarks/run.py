@@ -22,7 +22,7 @@ from benchmarks import families, report, timing
 from benchmarks.cases import Case
 from opspec.codegen.cuda import nvrtc
 
-_ORDER = ("fp8", "dispatch", "token_merging", "ssd", "mamba", "kv_quality")
+_ORDER = ("fp8", "dispatch", "token_merging", "mamba", "kv_quality")
 
 
 def all_cases(only: list[str]) -> list[Case]:
