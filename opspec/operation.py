@@ -33,7 +33,8 @@ class Operation(Generic[P]):
 
     def __init__(self, declaration: Declaration, pins: Choices | None = None) -> None:
         functools.update_wrapper(self, declaration.reference, updated=())
-        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in ("out", "stream")]
+        keywords = (declaration.out_keyword, "stream")
+        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in keywords]
         self.__signature__ = inspect.Signature([*declaration.signature.parameters.values(), *extra])
         self._declaration = declaration
         self._pins = dict(pins or {})
@@ -113,7 +114,7 @@ class Operation(Generic[P]):
         The arrays are kept alive. Each launch uses the stream that is current then, unless `stream=` is given.
         """
         arguments = self._name_arguments(args, kwargs, self.__signature__)
-        out, stream = arguments.pop("out"), arguments.pop("stream")
+        out, stream = arguments.pop(self._declaration.out_keyword), arguments.pop("stream")
         routing.check_bindable(self.__name__, arguments, out)
         return self._runner.bind(arguments, out, stream)
 
@@ -142,7 +143,7 @@ class Operation(Generic[P]):
         from opspec.runtime.tuner import search, workbench
 
         arguments = self._name_arguments(args, kwargs, self.__signature__)
-        out, stream = arguments.pop("out"), arguments.pop("stream")
+        out, stream = arguments.pop(self._declaration.out_keyword), arguments.pop("stream")
         with naming(self.__name__):
             bench = workbench.Workbench(check_call(self._declaration, arguments, out, stream))
             result = search.Search(bench, {name: [value] for name, value in self._pins.items()}).run()
@@ -156,7 +157,7 @@ class Operation(Generic[P]):
     def source(self, *args: Any, arch: str | None = None, **kwargs: Any) -> str:
         """Return the CUDA that this call would compile: for `arch`, or else for where the call would run."""
         arguments = self._name_arguments(args, kwargs, self.__signature__)
-        out, stream = arguments.pop("out"), arguments.pop("stream")
+        out, stream = arguments.pop(self._declaration.out_keyword), arguments.pop("stream")
         return self._runner.source(arguments, out, stream, arch)
 
 
@@ -178,6 +179,8 @@ def op(
     flops: Size | None = None,
     bytes_moved: Size | None = None,
     example: Mapping[str, int] | None = None,
+    backward: Operation | None = None,
+    saved: Mapping[str, Tensor] | None = None,
 ) -> Callable[[Callable[P, Any]], Operation[P]]:
     """Declare an op above its NumPy reference.
 
@@ -187,6 +190,7 @@ def op(
     requires: conditions on Dims, each perhaps paired with a sentence for the error.
     compare: how close results must be to the reference, for all of them or by name.
     flops, bytes_moved: the least work of a call, for reports. example: typical values of the Dims.
+    backward: the op that computes its gradients. saved: arrays that it writes only for that op.
     """
     declared = locals().copy()
     return lambda reference: Operation(declare(reference, **declared))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from opspec.spec.domains import Indices, Offsets
 from opspec.spec.expr import Size, as_size, symbols
 from opspec.spec.kernels import Variant
 from opspec.spec.symbols import Dim, DType, Param
+
+GRAD = "grad_"  # before the name of an array, it names that array's gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,19 @@ class Declaration:
     flops: Size | None
     bytes_moved: Size | None  # None: each array once, and an in-place one twice
     example: Mapping[str, int]  # typical sizes
+    backward: "Declaration | None" = None
+    saved: Mapping[str, Tensor] = field(default_factory=dict)  # what it writes for the backward alone
+    written: "Declaration | None" = None  # of a form (see forms.py): the op as declared, with its optional outputs
+
+    @property
+    def declared_name(self) -> str:
+        """The name that all of an op's forms share."""
+        return (self.written or self).name
+
+    @property
+    def out_keyword(self) -> str:
+        """The keyword under which a call passes its outputs. A backward may take the forward's `out` as an input."""
+        return "grads" if "out" in self.inputs else "out"
 
     @cached_property
     def signature(self) -> inspect.Signature:

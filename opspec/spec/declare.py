@@ -9,12 +9,14 @@ from typing import Any
 from opspec.errors import SpecError
 from opspec.spec.accuracy import Accuracy, Exact, Sensitivity
 from opspec.spec.arguments import Argument, Tensor
-from opspec.spec.declaration import Declaration
+from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Size, as_size
 from opspec.spec.formats import f32, f64
+from opspec.spec.forms import form
+from opspec.spec.gradients import check_backward, saving
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param, formats_of
-from opspec.spec.validation import validate
+from opspec.spec.validation import check_written_array, validate
 
 
 def declare(
@@ -31,36 +33,68 @@ def declare(
     flops: Size | None,
     bytes_moved: Size | None,
     example: Mapping[str, int] | None,
+    backward: object = None,
+    saved: Mapping[str, Tensor] | None = None,
 ) -> Declaration:
     if not inspect.isfunction(reference):
         raise SpecError(f"@op goes above a plain Python function, not {reference!r}.")
     try:
         ordered = _in_signature_order(reference, inputs)
         _check_kinds(ordered, outputs, scratch or {})
+        every_output = _with_saved(outputs, {} if saved is None else saved)
         for name, value in (("params", params), ("requires", requires)):
             if not isinstance(value, list | tuple):
                 raise SpecError(f"{name} must be a list, got {value!r}.")
         if not isinstance(example, Mapping | None) or not all(type(n) is int for n in (example or {}).values()):
             raise SpecError(f"example must be a dict from the names of Dims to integers, got {example!r}.")
         source = Path(inspect.unwrap(reference).__code__.co_filename)
-        declaration = Declaration(
+        written = Declaration(
             name=reference.__name__,
             reference=reference,
             folder=source.resolve().parent
             if source.is_file() and source.parent.name[:9] != "ipykernel"
             else Path.cwd(),
             inputs=ordered,
-            outputs=dict(outputs),
+            outputs=every_output,
             variants=_variants(kernels, variants, scratch or {}, params),
             requires=tuple(map(_requirement, requires)),
-            compare=_accuracies(ordered, outputs, compare),
+            compare=_accuracies(ordered, outputs, compare)
+            | {name: _default_accuracy(tensor) for name, tensor in (saved or {}).items()},
             flops=None if flops is None else as_size(flops),
             bytes_moved=None if bytes_moved is None else as_size(bytes_moved),
             example=dict(example or {}),
+            backward=_backward(backward),
+            saved=dict(saved or {}),
         )
-        validate(declaration)
+        declaration = form(written, outputs)
+        for each in dict.fromkeys((declaration, saving(declaration))):
+            validate(each)
+        check_backward(declaration)
     except SpecError as error:
         raise SpecError(f"{reference.__name__}: {error}") from None
+    return declaration
+
+
+def _with_saved(outputs: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A saved array is an optional output, which only a call that needs gradients asks for."""
+    if not isinstance(saved, Mapping) or not all(type(tensor) is Tensor for tensor in saved.values()):
+        raise SpecError(f"saved must be a dict from names to Tensors, got {saved!r}.")
+    for name, tensor in {**outputs, **saved}.items():
+        if name in outputs and name in saved:
+            raise SpecError(f"{name} is both an output and saved. A backward can take an output as it is.")
+        if name in saved or not name.startswith(GRAD):
+            check_written_array(f"{'saved' if name in saved else 'output'} {name}", tensor)
+    return {**outputs, **{name: Tensor(t.dtype, *t.shape, fill=t.fill, optional=True) for name, t in saved.items()}}
+
+
+def _backward(backward: object) -> Declaration | None:
+    declaration = getattr(backward, "_declaration", None)
+    if backward is not None and not isinstance(declaration, Declaration):
+        raise SpecError(f"backward must be an op, declared with @op, got {backward!r}.")
+    if getattr(backward, "_pins", None):
+        raise SpecError(
+            f"backward must be an op with nothing pinned, got {backward!r}. Change its defaults, or tune it."
+        )
     return declaration
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from opspec.errors import SpecError
 from opspec.spec.arguments import Flag, Scalar, Tensor, TensorList
-from opspec.spec.declaration import Declaration
+from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Size, symbols
 from opspec.spec.formats import FORMATS
 from opspec.spec.kernels import Kernel, Variant
@@ -22,7 +22,12 @@ CPP_KEYWORDS = frozenset(
     while xor xor_eq""".split()  # noqa: SIM905
 )
 _RESERVED = {"stream", "kernel", "variant", "ARCH", "SM_COUNT", "SHARED_LIMIT", *FORMATS}
-_RESERVED |= {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}
+_RESERVED |= {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize", "self", "NULL"}
+# What lib/prelude.cuh declares, and the generated signature or the preprocessor would trip over.
+_PRELUDE = re.compile(
+    r"u?int(8|16|32|64|ptr)_t|INFINITY|NAN|HUGE_VALF?|(FLT|DBL)_(MAX|MIN|EPSILON)|(INT(8|16|32|64)?|LLONG)_(MAX|MIN)"
+    r"|U(INT(8|16|32|64)?|LLONG)_MAX|M_(E|LOG2E|LOG10E|LN2|LN10|PI|PI_2|PI_4|1_PI|2_PI|2_SQRTPI|SQRT2|SQRT1_2)|__\w+__"
+)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -32,7 +37,7 @@ def validate(op: Declaration) -> None:
     _check_definitions_agree(op)
     _check_everything_is_set(op)
     for name, tensor in op.outputs.items():
-        _check_written_array(f"output {name}", tensor)
+        check_written_array(f"output {name}", tensor)
     if params := [symbol for symbol in symbols(*op.interface_expressions()) if isinstance(symbol, Param)]:
         raise SpecError(f"Param {params[0]} appears in a shape or in requires, but must not change the result.")
     _check_facts(op.interface_expressions(), _compiled_in(op), "shapes and requires")
@@ -51,8 +56,9 @@ def _check_identifier(name: object, what: str) -> None:
 
 
 def _check_inputs(op: Declaration) -> None:
-    if "out" in op.inputs:
-        raise SpecError("an input cannot be named out: a call passes its outputs under that name.")
+    is_backward = any(name.startswith(GRAD) for name in op.outputs)
+    if (keyword := op.out_keyword if is_backward else "out") in op.inputs:
+        raise SpecError(f"an input cannot be named {keyword}: a call passes its outputs under that name.")
     if sum(isinstance(kind, TensorList) for kind in op.inputs.values()) > 1:
         raise SpecError("an op can take only one TensorList.")
     for name, kind in op.inputs.items():
@@ -64,7 +70,7 @@ def _check_inputs(op: Declaration) -> None:
             raise SpecError(f"input {name} defaults to None, so declare it with optional=True.")
 
 
-def _check_written_array(what: str, tensor: Tensor) -> None:
+def check_written_array(what: str, tensor: Tensor) -> None:
     if tensor.optional or tensor.inplace or tensor.strided or tensor.flat or tensor.values is not None:
         raise SpecError(f"{what}: optional, inplace, strided, flat and values are for inputs.")
     if any(isinstance(axis, Maybe) for axis in tensor.shape):
@@ -137,7 +143,7 @@ def _check_variants(op: Declaration) -> None:
         if names.count(variant.name) > 1:
             raise SpecError(f"two variants are named {variant.name}.")
         for name, tensor in variant.scratch.items():
-            _check_written_array(f"scratch {name}", tensor)
+            check_written_array(f"scratch {name}", tensor)
         for kernel in variant.kernels:
             _check_namespace(op, variant, kernel)
             _check_kernel(op, variant, kernel)
@@ -161,7 +167,7 @@ def _check_namespace(op: Declaration, variant: Variant, kernel: Kernel) -> None:
         _check_identifier(name, "a name")
         if name in CPP_KEYWORDS:
             raise SpecError(f"{name} is a C++ keyword, so a template could not use it: choose another name.")
-        if name in _RESERVED:
+        if name in _RESERVED or _PRELUDE.fullmatch(name):
             raise SpecError(f"the name {name} is reserved: choose another.")
         if name in seen:
             raise SpecError(f"the name {name} is used twice; arguments, Dims, Params and DTypes share one namespace.")

@@ -81,7 +81,7 @@ def check_call(op: Declaration, arguments: Mapping[str, Any], out: Any = None, s
     """Check everything that can be checked without choosing a kernel. `arguments` has every input by name."""
     outputs = named_outputs(op, out)
     groups = {name: members(op, name, arguments[name]) for name in op.tensors if is_present(op, name, arguments)}
-    groups |= {name: {"out" if len(outputs) == 1 else f"out[{i}]": outputs[name]} for i, name in enumerate(outputs)}
+    groups |= {name: {op.out_keyword + f"[{i}]" * (len(outputs) > 1): outputs[name]} for i, name in enumerate(outputs)}
     arrays = {label: array for group in groups.values() for label, array in group.items()}
     libraries, library, device = _locate(arrays)
     handle = stream_handle(stream) if stream is not None else 0 if device == HOST else library.current_stream(device)

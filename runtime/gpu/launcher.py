@@ -45,12 +45,12 @@ class Launchers:
         entry: Any = script.define(str(inspect.Signature(plain + extra)))
         # The declared names go in as data, after compiling.
         entry.__code__ = entry.__code__.replace(
-            co_varnames=(*self.op.inputs, "out", "stream", "<launcher>", "<result>")
+            co_varnames=(*self.op.inputs, self.op.out_keyword, "stream", "<launcher>", "<result>")
         )
         defaults = [p for p in parameters if p.default is not p.empty]
         entry.__defaults__ = tuple(p.default for p in defaults if p.kind != p.KEYWORD_ONLY)
         entry.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == p.KEYWORD_ONLY} | {
-            "out": None,
+            self.op.out_keyword: None,
             "stream": None,
         }
         return entry

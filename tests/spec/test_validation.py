@@ -1,3 +1,6 @@
+import re
+from importlib.resources import files
+
 import pytest
 
 from opspec import (
@@ -50,6 +53,9 @@ def launching(**options):
         (lambda: declare(lambda x=None: x), "optional=True"),
         (lambda: declare(lambda out: out, inputs={"out": Tensor(f32, N)}), "cannot be named out"),
         (lambda: declare(lambda stream: 0, inputs={"stream": Tensor(f32, N)}), "stream is reserved"),
+        (lambda: declare(lambda self: 0, inputs={"self": Tensor(f32, N)}), "self is reserved"),
+        (lambda: declare(lambda int64_t: 0, inputs={"int64_t": Tensor(f32, N)}), "int64_t is reserved"),
+        (lambda: declare(outputs={"__restrict__": Tensor(f32, N)}), "__restrict__ is reserved"),
         (lambda: declare(outputs={"kernel": Tensor(f32, N)}), "kernel is reserved"),
         (lambda: declare(outputs={"double": Tensor(f32, N)}), r"double is a C\+\+ keyword"),
         (lambda: declare(outputs={"y; //": Tensor(f32, N)}), "ASCII letters"),
@@ -97,3 +103,11 @@ def launching(**options):
 def test_a_fault_is_named_when_it_is_declared(fault, words):
     with pytest.raises(SpecError, match=words):
         fault()
+
+
+def test_no_macro_of_the_prelude_can_name_an_argument():
+    macros = re.findall(r"^#define (\w+) ", (files("opspec.templates") / "lib/prelude.cuh").read_text(), re.MULTILINE)
+    assert "NAN" in macros
+    for name in macros:
+        with pytest.raises(SpecError, match=f"{name} is reserved"):
+            declare(outputs={name: Tensor(f32, N)})
