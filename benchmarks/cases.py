@@ -18,7 +18,7 @@ class Contest:
     peers: Mapping[str, Callable[[], object]]  # those that are installed
     bytes_moved: int  # the least that any implementation must
     flops: int = 0
-    unit: Literal["f32", "tensor"] = "tensor"  # which of the card's arithmetic limits `flops` counts against
+    unit: Literal["f32", "tensor"] = "tensor"  # which of the GPU's arithmetic limits `flops` counts against
     facts: Mapping[str, float] = field(default_factory=dict)  # whatever else `check` measured, such as errors
 
 

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def _floor(row: Row, limits: dict[str, float], limit: str) -> float:
-    """The microseconds that the case's bytes take at copy speed, or its arithmetic at the card's peak."""
+    """The microseconds that the case's bytes take at copy speed, or its arithmetic at the GPU's peak."""
     return row["bytes"] / limits["copy"] if limit == "copy" else row["flops"] / limits[row["unit"]]
 
 
@@ -98,8 +98,8 @@ def sections(results: dict[str, Any]) -> dict[Path, str]:
     versions = ", ".join(f"{name} {version}" for name, version in machine.items())
     measured = (
         f"Measured on {date} on one {card}, with {versions}. In the same run a copy moved {limits['copy'] / 1e6:.2f} "
-        f"TB/s, reads plus writes, and a bf16 product reached {limits['tensor'] / 1e6:.0f} TFLOP/s. "
-        f"The f32 peak, from the card's clock, is {limits['f32'] / 1e6:.0f} TFLOP/s."
+        f"TB/s, reads plus writes, and a bf16 matmul reached {limits['tensor'] / 1e6:.0f} TFLOP/s. "
+        f"The f32 peak, from the GPU's clock, is {limits['f32'] / 1e6:.0f} TFLOP/s."
     )
     headlines = _table(header[:-2], [cells(row, limits)[:-2] for row in _headlines(results)])
     table = _table(header, [cells(row, limits) for row in results["cases"]])

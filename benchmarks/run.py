@@ -1,4 +1,4 @@
-"""Time each op beside its peers and the card's limits, in one run: python -m benchmarks.run
+"""Time each op beside its peers and the GPU's limits, in one run: python -m benchmarks.run
 
 Every result is checked before it is timed. A whole run rewrites results.json, and the performance page from that.
 """

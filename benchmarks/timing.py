@@ -1,4 +1,4 @@
-"""Clocks, and the card's own limits."""
+"""Clocks, and the GPU's own limits."""
 
 import functools
 import statistics
@@ -78,14 +78,14 @@ def wall_times(functions: Mapping[str, Callable[[], object]]) -> dict[str, float
 
 @functools.cache
 def limits() -> dict[str, float]:
-    """Per microsecond: the bytes read plus written by a copy, the operations of a bf16 product, and the f32 peak."""
+    """Per microsecond: the bytes read plus written by a copy, the operations of a bf16 matmul, and the f32 peak."""
     source = torch.randint(0, 256, (2**30,), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    card = torch.cuda.get_device_properties(0)
-    lanes = 64 if (card.major, card.minor) in ((7, 5), (8, 0)) else 128
+    gpu = torch.cuda.get_device_properties(0)
+    lanes = 64 if (gpu.major, gpu.minor) in ((7, 5), (8, 0)) else 128
     return {
         "copy": 2 * source.numel() / device_time(lambda: target.copy_(source)),
         "tensor": 2 * 8192**3 / device_time(lambda: matrix @ matrix.T, repeats=7),
-        "f32": 2 * lanes * card.multi_processor_count * card.clock_rate / 1000,  # a fused multiply-add counts as two
+        "f32": 2 * lanes * gpu.multi_processor_count * gpu.clock_rate / 1000,  # a fused multiply-add counts as two
     }

@@ -16,6 +16,7 @@ from opspec.codegen.lowering.choices import Choice, Choices
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.settable import call_names, read_choices
 from opspec.codegen.lowering.specialisation import plans
+from opspec.codegen.migrations import current_name
 from opspec.codegen.origin import is_library
 from opspec.errors import ArgumentError, CompileError
 from opspec.spec.declaration import Declaration
@@ -104,8 +105,9 @@ def save(path: Path, winner: Winner) -> None:
 
 
 def winners_for(op: Declaration, path: Path) -> list[Winner]:
-    shipped = load(op.folder / DEFAULTS) if is_library(op) else ()
-    return [winner for winner in (*load(path), *shipped) if winner.op == op.name]
+    if not is_library(op):
+        return [winner for winner in load(path) if winner.op == op.name]
+    return [winner for winner in (*load(path), *load(op.folder / DEFAULTS)) if current_name(winner.op) == op.name]
 
 
 def tuned_plans(op: Declaration, choices: Choices, arch: str, winners: Sequence[Winner]) -> Iterator[Plan]:

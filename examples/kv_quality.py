@@ -137,7 +137,7 @@ def main():
     except (OSError, ValueError) as error:
         sys.exit(f"kv_quality: {error}")
     print(summary_table(reports))
-    print(f"\nEach head's figures and the heat map are in {options.out}.")
+    print(f"\nEach head's metrics and the heat map are in {options.out}.")
 
 
 if __name__ == "__main__":

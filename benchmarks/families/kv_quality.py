@@ -24,14 +24,14 @@ def _torch_aggregate(weights: torch.Tensor, values: torch.Tensor, sums: torch.dt
     return (weights.to(sums) @ values.to(sums)).float()
 
 
-def _torch_figures(query: torch.Tensor, *caches: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
+def _torch_metrics(query: torch.Tensor, *caches: torch.Tensor, sums: torch.dtype = torch.float32) -> torch.Tensor:
     a, b = (keys.to(sums).flatten(1)[:, None] for keys in caches[:2])
     x, y = (_torch_logits(query, keys, sums) for keys in caches[:2])
     p, q = (_torch_softmax(logits, sums).to(sums) for logits in (x, y))
     u, v = _torch_aggregate(p, caches[2], sums).to(sums), _torch_aggregate(q, caches[3], sums)
     floored_p, floored_q = p.clamp_min(1e-12), q.clamp_min(1e-12)
     best_x, best_y = x.topk(TOP_K).indices, y.topk(TOP_K).indices
-    figures = torch.broadcast_tensors(
+    metrics = torch.broadcast_tensors(
         (a - b).square().mean(-1),
         (a * b).sum(-1) / (a.square().sum(-1) * b.square().sum(-1)).sqrt(),
         (x.to(sums) - y).square().mean(-1),
@@ -40,7 +40,7 @@ def _torch_figures(query: torch.Tensor, *caches: torch.Tensor, sums: torch.dtype
         (best_x[..., None] == best_y[..., None, :]).sum((-2, -1)).to(sums) / TOP_K,
         (u - v).square().mean(-1),
     )
-    return torch.stack(figures)
+    return torch.stack(metrics)
 
 
 def _arrays(dtype: torch.dtype, heads: int, group: int, tokens: int, width: int, caches: int) -> list[torch.Tensor]:
@@ -57,10 +57,10 @@ def _compare(dtype: torch.dtype, *sizes: int) -> Contest:
     def check() -> None:
         report = ops.compare_attention(*arrays, TOP_K)
         ours = torch.stack([torch.from_numpy(getattr(report, name)[-8:]) for name in FIELDS])
-        expected = _torch_figures(*(array[-8:] for array in arrays), sums=torch.float64)
+        expected = _torch_metrics(*(array[-8:] for array in arrays), sums=torch.float64)
         torch.testing.assert_close(ours, expected.cpu(), rtol=1e-8, atol=0)
 
-    compiled = torch.compile(_torch_figures, dynamic=False)
+    compiled = torch.compile(_torch_metrics, dynamic=False)
     return Contest(
         ours=lambda: ops.compare_attention(*arrays, TOP_K),
         check=check,

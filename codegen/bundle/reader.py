@@ -11,6 +11,7 @@ from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.choices import Choices, is_set
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
+from opspec.codegen.migrations import current_specialisation
 from opspec.codegen.origin import build_command, is_library
 from opspec.errors import CompileError
 from opspec.spec.arguments import Scalar, Seed, Tensor
@@ -46,7 +47,7 @@ class Bundle:
         if document.get("checksum") != manifest.checksum(document):
             raise self._damaged(f"{manifest.NAME} does not match its checksum")
         self.files: dict[str, str] = {file["path"]: file["sha256"] for file in document["files"]}
-        self._specialisations: list[Json] = document["specialisations"]
+        self._specialisations: list[Json] = [*map(current_specialisation, document["specialisations"])]
 
     def _damaged(self, how: str) -> CompileError:
         return CompileError(f"The bundle {self.folder} is damaged: {how}. Copy or build it again.")

@@ -19,6 +19,8 @@ from opspec.codegen.cuda.compiler import Build
 from opspec.codegen.lowering.choices import example_size
 from opspec.codegen.lowering.plan import KernelPlan
 from opspec.codegen.lowering.settable import call_names, read_choices, settable
+from opspec.codegen.migrations import current_choices, current_name
+from opspec.codegen.origin import is_library
 from opspec.errors import ArgumentError, CompileError, Error
 from opspec.runtime import settings
 from opspec.runtime.store import records
@@ -131,7 +133,7 @@ def _recorded(paths: Sequence[Path], targets: Sequence[str] | None, archs: list[
 
 def _locate(entry: records.Record) -> Declaration:
     try:
-        found = [op._declaration for op in find([entry.target]) if op.__name__ == entry.op]
+        found = [op._declaration for op in find([entry.target]) if op.__name__ in (entry.op, current_name(entry.op))]
     except ArgumentError as error:
         raise ArgumentError(f"{error} If {entry.op} is yours, name its file or module as a target.") from None
     if not found:
@@ -141,7 +143,8 @@ def _locate(entry: records.Record) -> Declaration:
 
 def _of_record(entry: records.Record, op: Declaration, archs: list[str]) -> Iterator[Specialisation]:
     """Another architecture takes other variants, so it gets all of them."""
-    choices = read_choices(op, entry.choices, settable(op))
+    written = current_choices(entry.op, entry.choices) if is_library(op) else entry.choices
+    choices = read_choices(op, written, settable(op))
     if missing := unset_sizes(op, {name: [value] for name, value in choices.items()}):
         raise ArgumentError(f'"choices" lacks {", ".join(missing)}, which {op.name} compiles in.')
     if not (archs := archs or ([entry.arch] if entry.arch else [])):

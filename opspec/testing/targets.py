@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from opspec import ops
+from opspec.codegen.migrations import current_name
 from opspec.errors import ArgumentError, Error
 from opspec.operation import Operation
 
@@ -33,7 +34,7 @@ def find(targets: Sequence[str] | None) -> list[Operation]:
 
 
 def _resolve(target: str) -> list[Operation]:
-    if named := [op for op in library() if op.__name__ == target]:
+    if named := [op for op in library() if op.__name__ == current_name(target)]:
         return named
     if target in ops.__all__ and (used := _visible_in(sys.modules[getattr(ops, target).__module__])):
         return used  # a function composed in Python stands for the ops of its module

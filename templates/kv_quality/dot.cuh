@@ -1,4 +1,4 @@
-{% include "kv_quality/team.cuh" %}
+{% include "kv_quality/work.cuh" %}
 
 // Four lanes span STEP columns of a key, and a warp takes two sets of eight keys. It asks for 256 bytes of each before
 // it uses any, so that it reads whole rows of a usual cache at once.

@@ -1,4 +1,4 @@
-{% include "kv_quality/team.cuh" %}
+{% include "kv_quality/work.cuh" %}
 
 // A block weighs SPAN tokens' values, from each of SIDES caches. A warp keeps the sums of one stripe of 64 columns of
 // one cache, four tokens to a load; warps that are left over split the tokens between them.

@@ -38,7 +38,7 @@ def _tokens(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _products(x: torch.Tensor) -> int:
-    """The operations that the upper triangles take; f32 takes three products of halves."""
+    """The operations that the upper triangles take; f32 takes three matmuls of halves."""
     return x.numel() * (x.shape[-2] + 1) * (3 if x.dtype == F32 else 1)
 
 

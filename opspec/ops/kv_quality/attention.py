@@ -1,4 +1,4 @@
-"""What compressing a KV cache does to attention, stage by stage, with the figures that fib-quant reports.
+"""What compressing a KV cache does to attention, stage by stage, with the metrics that fib-quant reports.
 
 Leading axes are batch axes. Sums are in f64 and in a fixed order, and each stage's result is rounded to f32.
 """
@@ -16,11 +16,11 @@ from opspec.ops.kv_quality.readback import allowing_f64, as_single_rows, fetch, 
 from opspec.ops.kv_quality.report import FIELDS, AttentionReport
 from opspec.ops.kv_quality.stages import (
     NAN_FOUND,
-    attention_figures,
+    attention_metrics,
     find_nonfinite,
-    normalised_exponentials,
-    scaled_dots,
-    weighted_values,
+    unchecked_aggregation,
+    unchecked_logits,
+    unchecked_softmax,
 )
 from opspec.runtime.call import scalars
 
@@ -30,7 +30,7 @@ def attention_logits(query: Any, keys: Any, *, check_finite: bool = True) -> Any
 
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
-    return on_behalf("attention_logits", _stage, scaled_dots, check_finite, query=query, keys=keys)
+    return on_behalf("attention_logits", _stage, unchecked_logits, check_finite, query=query, keys=keys)
 
 
 def softmax(logits: Any, *, check_finite: bool = True) -> Any:
@@ -38,7 +38,7 @@ def softmax(logits: Any, *, check_finite: bool = True) -> Any:
 
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
-    return on_behalf("softmax", _stage, normalised_exponentials, check_finite, logits=logits)
+    return on_behalf("softmax", _stage, unchecked_softmax, check_finite, logits=logits)
 
 
 def value_aggregation(probabilities: Any, values: Any, *, check_finite: bool = True) -> Any:
@@ -47,7 +47,7 @@ def value_aggregation(probabilities: Any, values: Any, *, check_finite: bool = T
     `check_finite` synchronises, and raises ArgumentError on NaN or infinity.
     """
     inputs = {"probabilities": probabilities, "values": values}
-    return on_behalf("value_aggregation", _stage, weighted_values, check_finite, **inputs)
+    return on_behalf("value_aggregation", _stage, unchecked_aggregation, check_finite, **inputs)
 
 
 def compare_attention(
@@ -71,7 +71,7 @@ def _stage(stage: Operation[...], check_finite: bool, **inputs: Any) -> Any:
         raise ArgumentError(f"check_finite waits for the device, so it cannot be {obstacle}. Pass check_finite=False.")
     result = stage(**inputs)
     # NaN or infinity in a factor reaches the sum, so a finite result clears the inputs without a second reading.
-    if stage is normalised_exponentials or not math.prod(result.shape):
+    if stage is unchecked_softmax or not math.prod(result.shape):
         _require_finite(inputs)
     elif fetch(find_nonfinite(result))[0]:
         _require_finite(inputs)
@@ -88,11 +88,11 @@ def _compare(top_k: Any, **inputs: Any) -> AttentionReport:
         top_k = min(max(int(top_k), 1), 2**31)
     arrays = inputs | {"query": query if grouped else as_single_rows(query)}
     with allowing_f64():
-        figures = fetch(attention_figures(**arrays, top_k=top_k))
-    if not (figures.size and np.isfinite(figures).all()):
+        metrics = fetch(attention_metrics(**arrays, top_k=top_k))
+    if not (metrics.size and np.isfinite(metrics).all()):
         _require_finite(inputs)
-        _explain(figures)
-    columns = (figures if grouped else figures[..., 0, :]).T
+        _explain(metrics)
+    columns = (metrics if grouped else metrics[..., 0, :]).T
     return AttentionReport(**{name: columns[i].T for i, name in enumerate(FIELDS)}, grouped=grouped)
 
 
@@ -114,13 +114,13 @@ def _require_finite(inputs: dict[str, Any]) -> None:
             raise ArgumentError(f"{name} holds {'NaN' if found & NAN_FOUND else 'infinity'}, expected finite values.")
 
 
-def _explain(figures: np.ndarray) -> None:
-    """Raise if finite inputs gave figures that are not finite."""
-    for name, norms in (("raw_keys", figures[..., -2]), ("decoded_keys", figures[..., -1])):
+def _explain(metrics: np.ndarray) -> None:
+    """Raise if finite inputs gave metrics that are not finite."""
+    for name, norms in (("raw_keys", metrics[..., -2]), ("decoded_keys", metrics[..., -1])):
         if not norms.all():
             head = np.argwhere(norms == 0)[0, :-1].tolist()
             raise ArgumentError(f"{name}{head or ''} is all zeros, so the keys have no cosine similarity.")
-    if not np.isfinite(figures[..., FIELDS.index("key_logit_mse")]).all():
+    if not np.isfinite(metrics[..., FIELDS.index("key_logit_mse")]).all():
         raise ArgumentError("query and the keys are finite, but so large that a logit overflows f32.")
-    if not np.isfinite(figures).all():
+    if not np.isfinite(metrics).all():
         raise ArgumentError("the values are finite, but so large that their weighted sum overflows f32.")

@@ -22,7 +22,7 @@ FIELDS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttentionReport:
-    """Seven figures for each query, as f64 NumPy values with the shape of `query` less its last axis.
+    """Seven metrics for each query, as f64 NumPy values with the shape of `query` less its last axis.
 
     `grouped` says that the last of those axes counts the queries that share a head.
     """
@@ -37,7 +37,7 @@ class AttentionReport:
     grouped: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """Return each figure's mean and, for many queries, each head's figures under `layer_head`."""
+        """Return each metric's mean and, for many queries, each head's metrics under `layer_head`."""
         if not self.attention_tv.size:
             raise ArgumentError("This report is of no queries, so it has no means.")
         summary = {"schema_version": SCHEMA_VERSION, **{name: float(getattr(self, name).mean()) for name in FIELDS}}

@@ -113,7 +113,7 @@ def _logit_variant(name: str, vectors: bool, when: Size = True) -> Variant:
     compare=Within(rtol=2**-23, bound=lambda _, query, keys: _summing_error(query.shape[-1], query, keys)),
     example={"BATCH": 256, "T": 8192, "D": 128},
 )
-def scaled_dots(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def unchecked_logits(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return `query · key / sqrt(D)` for each key: `attention_logits` without its check for NaN and infinity."""
     return _logits(query, keys)
 
@@ -150,7 +150,7 @@ def _row_variant(name: str, threads: int, items: int, prefer: Size = True) -> Va
     compare=Within(rtol=2**-23),
     example={"BATCH": 256, "T": 8192},
 )
-def normalised_exponentials(logits: np.ndarray) -> np.ndarray:
+def unchecked_softmax(logits: np.ndarray) -> np.ndarray:
     """Return the softmax over the last axis: `softmax` without its check for NaN and infinity."""
     return _softmax(logits)
 
@@ -173,25 +173,25 @@ def _aggregate_variant(name: str, vectors: bool, when: Size = True) -> Variant:
     ),
     example={"BATCH": 256, "T": 8192, "D": 128},
 )
-def weighted_values(probabilities: np.ndarray, values: np.ndarray) -> np.ndarray:
+def unchecked_aggregation(probabilities: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the weighted sum of the values: `value_aggregation` without its check for NaN and infinity."""
     return _aggregate(probabilities, values)
 
 
-def _figure_variant(name: str, team: int, vectors: bool, when: Size = True, prefer: Size = True) -> Variant:
+def _metric_variant(name: str, team: int, vectors: bool, when: Size = True, prefer: Size = True) -> Variant:
     teams, rows = ceil_div(G, team), BATCH * G * 2
     kernels = [
         _key_kernel("kv_quality/keys.cu.j2", T, teams, team, vectors),
         Kernel("kv_quality/rows.cu.j2", grid=rows * (1 + _shares(T)), block=THREADS),
         *_value_kernels("kv_quality/values.cu.j2", T, DV, teams, rows),
-        Kernel("kv_quality/figures.cu.j2", grid=BATCH * G, block=THREADS),
+        Kernel("kv_quality/metrics.cu.j2", grid=BATCH * G, block=THREADS),
     ]
     counts = {"RUNS": ceil_div(T, RUN), "SPANS": ceil_div(T, SPAN), "SHARES": _shares(T)}
     define = {"THREADS": THREADS, "RUN": RUN, "TEAM": team, "SIDES": 2, "ALIGNED": vectors, **counts}
     return Variant(name, kernels, when=when, prefer=prefer, define=define)
 
 
-def _figure_bound(expected: np.ndarray, query: np.ndarray, raw_keys: np.ndarray, **others: Any) -> np.ndarray:
+def _metric_bound(expected: np.ndarray, query: np.ndarray, raw_keys: np.ndarray, **others: Any) -> np.ndarray:
     """What is left where a sum cancels to nothing, so that the relative tolerance does not cover it."""
     logit = _summing_error(query.shape[-1], query, np.stack([raw_keys, others["decoded_keys"]]))
     aggregate = _summing_error(raw_keys.shape[-2], np.stack([others["raw_values"], others["decoded_values"]]))
@@ -211,11 +211,11 @@ _VECTORS = _whole_vectors(D, "query", "raw_keys", "decoded_keys") & _whole_vecto
         # Often smaller than the number of runs, since only then are some runs left unread.
         "top_k": Scalar(i64, values=Values(-1, 300, shape=lambda k, rng, _: k >> int(rng.integers(2)) * 7)),
     },
-    outputs={"figures": Tensor(f64, BATCH, G, 9)},
+    outputs={"metrics": Tensor(f64, BATCH, G, 9)},
     variants=[
-        _figure_variant("grouped", 8, True, _VECTORS & (D <= 768) & (ARCH >= 80), prefer=G > 1),
-        _figure_variant("vectorised", 1, True, _VECTORS & (D <= 4096)),
-        _figure_variant("portable", 1, False),
+        _metric_variant("grouped", 8, True, _VECTORS & (D <= 768) & (ARCH >= 80), prefer=G > 1),
+        _metric_variant("vectorised", 1, True, _VECTORS & (D <= 4096)),
+        _metric_variant("portable", 1, False),
     ],
     scratch={
         "logits": Tensor(f32, BATCH, G, 2, T),
@@ -228,10 +228,10 @@ _VECTORS = _whole_vectors(D, "query", "raw_keys", "decoded_keys") & _whole_vecto
         "partials": Tensor(f64, BATCH, G, 2, ceil_div(T, SPAN), DV),
         "aggregates": Tensor(f32, BATCH, G, 2, DV),
     },
-    compare=Within(rtol=1e-6, bound=_figure_bound),
+    compare=Within(rtol=1e-6, bound=_metric_bound),
     example={"BATCH": 256, "G": 1, "T": 8192, "D": 128, "DV": 128},
 )
-def attention_figures(
+def attention_metrics(
     raw_keys: np.ndarray,
     decoded_keys: np.ndarray,
     raw_values: np.ndarray,
@@ -239,7 +239,7 @@ def attention_figures(
     query: np.ndarray,
     top_k: int,
 ) -> np.ndarray:
-    """Return, for each query, the seven figures of `compare_attention` and the norms of the raw and decoded keys."""
+    """Return, for each query, the seven metrics of `compare_attention` and the norms of the raw and decoded keys."""
     keys = np.stack([raw_keys, decoded_keys]).astype(np.float64)[..., None, :, :]
     logits = _logits(query, keys)
     weights = _softmax(logits).astype(np.float64)
@@ -248,7 +248,7 @@ def attention_figures(
     k = min(max(int(top_k), 1), logits.shape[-1])
     in_top_k = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1) < k
     norms = np.sqrt((keys**2).sum(axis=(-2, -1)))
-    figures = np.broadcast_arrays(
+    metrics = np.broadcast_arrays(
         ((keys[0] - keys[1]) ** 2).mean(axis=(-2, -1)),
         (keys[0] * keys[1]).sum(axis=(-2, -1)) / (norms[0] * norms[1]),
         ((logits[0].astype(np.float64) - logits[1]) ** 2).mean(axis=-1),
@@ -258,7 +258,7 @@ def attention_figures(
         ((aggregates[0].astype(np.float64) - aggregates[1]) ** 2).mean(axis=-1),
         *norms,
     )
-    return np.stack(figures, axis=-1)
+    return np.stack(metrics, axis=-1)
 
 
 ELEMENTS = Axes("BATCH", edges=(THREADS,), fuzz_max=5000)

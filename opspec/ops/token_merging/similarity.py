@@ -24,7 +24,7 @@ R = DType("R", f32, T)
 ROWS, STEP = 128, 64  # a tile's rows, and the elements of each that one stage holds
 LAYER_WARPS = 16
 MOST_SWEEPS = 8
-SHORTEST_OVERLAPPED = 1536  # with fewer tokens, three warps cannot prepare them as fast as the products use them
+SHORTEST_OVERLAPPED = 1536  # with fewer tokens, three warps cannot prepare them as fast as the matmuls use them
 SHORTEST_WIDE = 1536  # with shorter tokens the entropy loses more to a wide tile's exponentials than it saves in loads
 LONGEST_SYMMETRIC = 8192  # the entropy's symmetric tiles take 12 bytes of scratch for every 64 logits
 
@@ -33,7 +33,7 @@ IN_PLACE = ~IS_F32 & (D % 8 == 0) & aligned("x", 16)  # tensor cores can read x 
 
 
 @dataclass(frozen=True, eq=False)
-class _Product:
+class _Matmul:
     """One way to run gram.cuh over `matrices` matrices, in tiles that are `width` wide.
 
     packed: it reads a padded or split copy of x. overlapped: spare warps prepare the later matrices as it runs.
@@ -61,21 +61,21 @@ class _Product:
 
     @property
     def triangle(self) -> Size:
-        """How many turns TriangleWalk deals out: the tiles on or above the diagonals, with corners in pairs."""
+        """How many turns TriangleScheduler deals out: the tiles on or above the diagonals, with corners in pairs."""
         if self.width == ROWS:
             return self.matrices * (self.panels * (self.panels + 1) // 2)
         return self.matrices * (self.panels * self.panels + ceil_div(ceil_div(N, ROWS) // 2, 2))
 
     @property
     def head(self) -> Size:
-        """How many matrices are prepared before the products start: if overlapped, enough for two tiles a block."""
+        """How many matrices are prepared before the matmuls start: if overlapped, enough for two tiles a block."""
         if not self.overlapped:
             return self.matrices
         return minimum(self.matrices, ceil_div(2 * SM_COUNT * self.matrices, maximum(self.triangle, 1)))
 
     @property
     def lanes(self) -> int:
-        """How many lanes prepare one token. The few spare warps of an overlapped product need more loads in flight."""
+        """How many lanes prepare one token. The few spare warps of an overlapped matmul need more loads in flight."""
         return 8 if self.overlapped else 32
 
     def prepare(self) -> Kernel:
@@ -143,52 +143,50 @@ class _Product:
         )
 
 
-def _products(matrices: Size) -> list[_Product]:
+def _matmuls(matrices: Size) -> list[_Matmul]:
     return [
-        _Product("wgmma_wide_overlapped", matrices, wgmma=True, packed=False, width=256, overlapped=True),
-        _Product("wgmma_wide", matrices, wgmma=True, packed=False, width=256),
-        _Product("wgmma", matrices, wgmma=True, packed=False),
-        _Product("wgmma_packed_overlapped", matrices, wgmma=True, packed=True, overlapped=True),
-        _Product("wgmma_packed", matrices, wgmma=True, packed=True),
-        _Product("mma", matrices, wgmma=False, packed=False),
-        _Product("portable", matrices, wgmma=False, packed=True),
+        _Matmul("wgmma_wide_overlapped", matrices, wgmma=True, packed=False, width=256, overlapped=True),
+        _Matmul("wgmma_wide", matrices, wgmma=True, packed=False, width=256),
+        _Matmul("wgmma", matrices, wgmma=True, packed=False),
+        _Matmul("wgmma_packed_overlapped", matrices, wgmma=True, packed=True, overlapped=True),
+        _Matmul("wgmma_packed", matrices, wgmma=True, packed=True),
+        _Matmul("mma", matrices, wgmma=False, packed=False),
+        _Matmul("portable", matrices, wgmma=False, packed=True),
     ]
 
 
-def _entropy_variant(product: _Product, symmetric: bool) -> Variant:
-    sweeps = ceil_div(N, ROWS) if symmetric else minimum(product.panels, MOST_SWEEPS)
+def _entropy_variant(matmul: _Matmul, symmetric: bool) -> Variant:
+    sweeps = ceil_div(N, ROWS) if symmetric else minimum(matmul.panels, MOST_SWEEPS)
     slots = 2 * ceil_div(N, ROWS) - 1 if symmetric else sweeps
-    items = product.triangle if symmetric else product.matrices * ceil_div(N, ROWS) * sweeps
-    busy = (
-        2 * product.matrices * ceil_div(N, ROWS) * ceil_div(N, ROWS) > 3 * SM_COUNT
-    )  # or skipping tiles saves no time
+    items = matmul.triangle if symmetric else matmul.matrices * ceil_div(N, ROWS) * sweeps
+    busy = 2 * matmul.matrices * ceil_div(N, ROWS) * ceil_div(N, ROWS) > 3 * SM_COUNT  # or skipping tiles saves no time
     prefer = busy & (N <= LONGEST_SYMMETRIC) if symmetric else True
     kernels = [
-        *([product.prepare()] if product.packed else []),
-        product.kernel(
-            "token_merging/similarity/entropy.cu.j2", items, workspace=16 * 1024 + where(IS_F32, product.margins, 0)
+        *([matmul.prepare()] if matmul.packed else []),
+        matmul.kernel(
+            "token_merging/similarity/entropy.cu.j2", items, workspace=16 * 1024 + where(IS_F32, matmul.margins, 0)
         ),
         Kernel(
             "token_merging/similarity/entropy_mean.cu.j2", grid=ceil_div(B * N, 32), block=(32, minimum(L, LAYER_WARPS))
         ),
     ]
-    return product.variant(
+    return matmul.variant(
         "_symmetric" if symmetric else "",
         kernels,
-        scratch={"partials": Tensor(f32, product.matrices, maximum(slots, 0), 3, N)},
+        scratch={"partials": Tensor(f32, matmul.matrices, maximum(slots, 0), 3, N)},
         define={"SYMMETRIC": symmetric, "SWEEPS": sweeps, "SLOTS": slots, "NORMS": False, "LAYER_WARPS": LAYER_WARPS},
-        prefer=prefer if product.width == ROWS else (D >= SHORTEST_WIDE) & prefer,
+        prefer=prefer if matmul.width == ROWS else (D >= SHORTEST_WIDE) & prefer,
     )
 
 
-def _cosine_variant(product: _Product, tma_store: bool) -> Variant:
+def _cosine_variant(matmul: _Matmul, tma_store: bool) -> Variant:
     maps = {"out_map": TensorMap("out", box=(1, 64, 128 // T.size), swizzle=128)} if tma_store else {}
-    workspace = 64 * 64 * T.size + ceil_div(2 * product.margins, 1024) * 1024
-    return product.variant(
+    workspace = 64 * 64 * T.size + ceil_div(2 * matmul.margins, 1024) * 1024
+    return matmul.variant(
         "_tma" if tma_store else "",
         [
-            product.prepare(),
-            product.kernel("token_merging/similarity/cosine.cu.j2", product.triangle, workspace, **maps),
+            matmul.prepare(),
+            matmul.kernel("token_merging/similarity/cosine.cu.j2", matmul.triangle, workspace, **maps),
         ],
         scratch={"norms": Tensor(f32, B, N)},
         define={"NORMS": True, "TMA_STORE": tma_store},
@@ -197,7 +195,7 @@ def _cosine_variant(product: _Product, tma_store: bool) -> Variant:
 
 
 def _log_softmax(x: np.ndarray, scale: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return ln P, and the tokens scaled so that their products are the logits up to sign; both with a layer axis."""
+    """Return ln P, and the tokens scaled so that their dot products are the logits up to sign, with a layer axis."""
     tokens = x.astype(np.float64).reshape((1, *x.shape) if x.ndim == 3 else x.shape)
     scale = x.shape[-1] ** -0.5 if scale is None else float(scale)
     logits = scale * (tokens @ tokens.swapaxes(-1, -2))
@@ -205,8 +203,8 @@ def _log_softmax(x: np.ndarray, scale: float | None) -> tuple[np.ndarray, np.nda
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True)), abs(scale) ** 0.5 * tokens
 
 
-def _product_error(x: np.ndarray) -> float:
-    """A bound on a product's error, relative to `Σ |x_ik x_jk|`. Tensor cores truncate after every 16 terms."""
+def _dot_error(x: np.ndarray) -> float:
+    """A bound on a dot product's error, relative to `Σ |x_ik x_jk|`. Tensor cores truncate after every 16 terms."""
     return 2e-6 if x.dtype.itemsize == 4 else 5e-7 * (2 + x.shape[-1] / 16)
 
 
@@ -214,7 +212,7 @@ def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_
     """How far the logits' errors can move the entropy, whose slope along logit j is `-P_j (ln P_j + H)`."""
     log_p, tokens = _log_softmax(x, scale)
     entropy = -(np.exp(log_p) * log_p).sum(axis=-1, keepdims=True)
-    error = _product_error(x) * (np.abs(tokens) @ np.abs(tokens).swapaxes(-1, -2))
+    error = _dot_error(x) * (np.abs(tokens) @ np.abs(tokens).swapaxes(-1, -2))
     drift = 2 * error.max(axis=-1, keepdims=True, initial=0)
     slope = np.exp(np.minimum(log_p + drift, 0)) * (np.abs(log_p + entropy) + drift)
     return np.minimum((slope * error).sum(axis=-1), np.log(max(x.shape[-2], 1))).mean(axis=0)
@@ -228,10 +226,10 @@ def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_
     },
     outputs={"out": Tensor(R, B, N)},
     variants=[
-        _entropy_variant(product, symmetric)
-        for product in _products(L * B)
+        _entropy_variant(matmul, symmetric)
+        for matmul in _matmuls(L * B)
         for symmetric in (True, False)
-        if not product.overlapped or (product.packed and symmetric)
+        if not matmul.overlapped or (matmul.packed and symmetric)
     ],
     requires=[(L * B * N < 2**31, "there must be fewer than 2**31 tokens in all")],
     compare=Within(atol=2e-6, rtol=2e-6, bound=_entropy_bound),
@@ -252,12 +250,12 @@ def attention_entropy(x: np.ndarray, scale: float | None = None, *, dtype: Any =
     inputs={"x": Tensor(T, B, N, D), "eps": Scalar(f32, min=0)},
     outputs={"out": Tensor(T, B, N, N)},
     variants=[
-        _cosine_variant(product, tma_store)
-        for product in _products(B)
-        for tma_store in ((True,) if product.overlapped else (True, False) if product.wgmma else (False,))
+        _cosine_variant(matmul, tma_store)
+        for matmul in _matmuls(B)
+        for tma_store in ((True,) if matmul.overlapped else (True, False) if matmul.wgmma else (False,))
     ],
     requires=[(B * N < 2**31, "there must be fewer than 2**31 tokens in all")],
-    compare=Within(bound=lambda expected, x, eps: 2 * _product_error(x)),
+    compare=Within(bound=lambda expected, x, eps: 2 * _dot_error(x)),
     flops=B * N * (N + 1) * D,
     example={"B": 32, "N": 2048, "D": 768},
 )

@@ -7,10 +7,10 @@
 // and [g + 8][8j + 2t + 1]. Rows and columns beyond the matrix are zero.
 //
 //   Gram gram(operand, tokens, row_length);
-//   gram.run(walk, NoSupplier{}, [&](const GramTile& tile) { float d[WIDTH / 2]; gram.multiply(d, tile); ... });
+//   gram.run(scheduler, NoPrologue{}, [&](const GramTile& tile) { float d[WIDTH / 2]; gram.multiply(d, tile); ... });
 //
 // With SPLIT, X stands for f32 values: every 64 elements are the high f16 halves of 32 values, then their low halves.
-// Three products replace one. Tensor cores truncate as they add, so short runs of them are summed in ordinary f32.
+// Three matmuls replace one. Tensor cores truncate as they add, so short runs of them are summed in ordinary f32.
 //
 // The template defines WIDTH, SPLIT, STAGES, T (the type of the values), WORKSPACE (the bytes of shared memory that
 // each group wants for itself) and WGMMA, which picks one of the two implementations of Gram.
@@ -34,7 +34,7 @@ struct GramTile {
 // The tiles that reach the diagonal or lie above it, dealt out to the blocks in turn. Each is a sweep of its own.
 // They go row by row through bands of a few panels of columns, so that blocks running together share operands in L2.
 // A panel twice as wide as a tile is tall ends in a corner. Those come last, two at a time, to keep turns alike.
-struct TriangleWalk {
+struct TriangleScheduler {
   static constexpr bool WIDE = WIDTH > GRAM_ROWS;
   static constexpr uint32_t BAND = 8;
   uint32_t matrices, tokens;
@@ -71,7 +71,7 @@ struct TriangleWalk {
 };
 
 // Every tile. Each row of tiles is covered by `sweeps` sweeps, at most one a panel. A sweep stays in one block.
-struct SquareWalk {
+struct SquareScheduler {
   uint32_t matrices, tokens, sweeps;
 
   template <class Visit> __forceinline__ void operator()(Visit visit) const {
@@ -87,9 +87,9 @@ struct SquareWalk {
 // A barrier for the four warps of one group.
 __forceinline__ void group_sync(int group) { named_barrier_sync(1 + group, GROUP_THREADS); }
 
-// A supplier produces the operand during the kernel. Spare warps call work(), and await(matrix) returns once that
+// A prologue produces the operand during the kernel. Spare warps call work(), and await(matrix) returns once that
 // matrix may be read. Only WGMMA has spare warps.
-struct NoSupplier {
+struct NoPrologue {
   __forceinline__ void await(int) const {}
   __forceinline__ void work() const {}
 };

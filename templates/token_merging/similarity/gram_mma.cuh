@@ -17,9 +17,9 @@ struct Gram {
     return *reinterpret_cast<Workspace*>(dynamic_shared() + group * WORKSPACE);
   }
 
-  template <class Walk, class Visit, class Finish = NoOtherWork>
-  __forceinline__ void run(const Walk& walk, NoSupplier, Visit visit, Finish finish = {}) {
-    walk(visit);
+  template <class Scheduler, class Visit, class Finish = NoOtherWork>
+  __forceinline__ void run(const Scheduler& scheduler, NoPrologue, Visit visit, Finish finish = {}) {
+    scheduler(visit);
     finish();
   }
 
@@ -47,15 +47,15 @@ struct Gram {
       for (int half = 0; half < 2; ++half)
         ldmatrix(b[half], stage.columns.at(8 * j + lane % 8, 32 * half + lane / 8 * 8));
       float run[4];
-      const auto product = [&](int row_k, int column_k) {
+      const auto matmul = [&](int row_k, int column_k) {
         const uint32_t* column = b[column_k / 2] + column_k % 2 * 2;
         mma_m16n8k16<GramElement>(run, a[row_k], column[0], column[1]);
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) run[i] = SPLIT ? 0.0f : d[4 * j + i];
 #pragma unroll
-      for (int k = 0; k < 4; ++k) product(k, SPLIT ? k ^ 2 : k);
-      if constexpr (SPLIT) product(0, 0), product(1, 1);
+      for (int k = 0; k < 4; ++k) matmul(k, SPLIT ? k ^ 2 : k);
+      if constexpr (SPLIT) matmul(0, 0), matmul(1, 1);
 #pragma unroll
       for (int i = 0; i < 4; ++i) d[4 * j + i] = SPLIT ? d[4 * j + i] + run[i] : run[i];
     }

@@ -26,28 +26,28 @@ struct Gram {
   }
 
   // The two groups call visit(tile) for each of this block's tiles, and then finish().
-  template <class Walk, class Supplier, class Visit, class Finish = NoOtherWork>
-  __forceinline__ void run(const Walk& walk, const Supplier& supplier, Visit visit, Finish finish = {}) {
-    constexpr bool SUPPLIED = !is_same<Supplier, NoSupplier>;
+  template <class Scheduler, class Prologue, class Visit, class Finish = NoOtherWork>
+  __forceinline__ void run(const Scheduler& scheduler, const Prologue& prologue, Visit visit, Finish finish = {}) {
+    constexpr bool HAS_PROLOGUE = !is_same<Prologue, NoPrologue>;
     if (threadIdx.x == 2 * GROUP_THREADS) {
       tma_prefetch_map(map);
       shared.pipeline.init(8);
     }
     __syncthreads();
     if (group == 2) {
-      shrink_registers<SUPPLIED ? 56 : 40>();
+      shrink_registers<HAS_PROLOGUE ? 56 : 40>();
       if (threadIdx.x >= 2 * GROUP_THREADS + 32) {
-        supplier.work();
+        prologue.work();
       } else if (threadIdx.x == 2 * GROUP_THREADS) {
-        walk([&](const GramTile& tile) {
-          supplier.await(tile.matrix);
+        scheduler([&](const GramTile& tile) {
+          prologue.await(tile.matrix);
           load(tile);
         });
       }
     } else {
-      grow_registers<SUPPLIED ? 224 : 232>();
-      walk([&](const GramTile& tile) {
-        if constexpr (SUPPLIED) shared.pipeline.wait(step);  // so that visit() may read whatever else was supplied
+      grow_registers<HAS_PROLOGUE ? 224 : 232>();
+      scheduler([&](const GramTile& tile) {
+        if constexpr (HAS_PROLOGUE) shared.pipeline.wait(step);  // so that visit() may read whatever else the prologue wrote
         visit(tile);
       });
       finish();
@@ -70,18 +70,18 @@ struct Gram {
     }
   }
 
-  // Starts the products of the next stage.
+  // Starts the matmuls of the next stage.
   template <int COUNT> __forceinline__ void issue(float (&d)[COUNT], const GramTile& tile, bool accumulate) {
     const GramStage& stage = shared.stages[step % STAGES];
     const auto& rows = on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
-    const auto product = [&](int row_k, int column_k, bool add) {
+    const auto matmul = [&](int row_k, int column_k, bool add) {
       wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
     };
     shared.pipeline.wait(step++);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < GRAM_STEP; k += 16) product(k, SPLIT ? k ^ 32 : k, accumulate || k > 0);
-    if constexpr (SPLIT) product(0, 0, true), product(16, 16, true);
+    for (int k = 0; k < GRAM_STEP; k += 16) matmul(k, SPLIT ? k ^ 32 : k, accumulate || k > 0);
+    if constexpr (SPLIT) matmul(0, 0, true), matmul(16, 16, true);
     wgmma_commit();
   }
 

@@ -1,6 +1,6 @@
 {% include "lib/async_copy.cuh" %}
 // One float for each of the tokens of a group's share of a tile: its WIDTH columns and its 64 rows.
-// They are copied straight into shared memory, since the products leave no registers for them to wait in.
+// They are copied straight into shared memory, since the matmuls leave no registers for them to wait in.
 struct alignas(8) Margins {
   float columns[WIDTH], rows[GROUP_ROWS];
 
@@ -20,7 +20,7 @@ struct alignas(8) Margins {
   __forceinline__ float2 column_pair(int i) const { return reinterpret_cast<const float2*>(columns)[i / 4 * 4 + threadIdx.x % 4]; }
 };
 
-// Multiplies a tile, and has fetch() fill margins in the workspace: during the products, if they leave it alone.
+// Multiplies a tile, and has fetch() fill margins in the workspace: during the matmuls, if they leave it alone.
 // Each thread then sees its own copies.
 template <class Fetch, class Work>
 __forceinline__ void multiply_and_fetch(Gram& gram, float (&d)[WIDTH / 2], const GramTile& tile, Fetch fetch, Work meanwhile) {

@@ -2,7 +2,7 @@
 // Writes one group's 64 rows of a finished tile, and their mirror image, in squares of 64 x 64.
 //
 // The values wait in registers, already rounded, and each call of advance() sends one square through shared memory.
-// So the stores can be spread over the next tile's products. Nothing is taken from below the diagonal, which makes the
+// So the stores can be spread over the next tile's matmuls. Nothing is taken from below the diagonal, which makes the
 // result exactly symmetric.
 constexpr int SIDE = 64, PER_VECTOR = 16 / sizeof(T);
 using Square = SwizzledTile<T, SIDE, SIDE>;

@@ -3,9 +3,9 @@
 // Reduces one group's 64 rows of a square of logits to a summary of each row and, above the diagonal, of each column.
 //
 // The work comes in chunks of 32 columns. now() does them all. After later(), the logits wait in registers and each
-// call of advance() does one, so that the exponentials can be spread over the next tile's products.
+// call of advance() does one, so that the exponentials can be spread over the next tile's matmuls.
 constexpr int SIDE = GRAM_ROWS, CHUNKS = SIDE / 32;
-constexpr int EARLY = SPLIT, WAITING = 16 * (CHUNKS - EARLY);  // split products leave room for one chunk fewer to wait
+constexpr int EARLY = SPLIT, WAITING = 16 * (CHUNKS - EARLY);  // split matmuls leave room for one chunk fewer to wait
 
 struct WarpSpace {
   alignas(16) float transposed[32][20];  // a chunk's columns of 16 rows, padded against bank conflicts

@@ -1,6 +1,6 @@
 {% include "lib/reduce.cuh" %}
 {% include "lib/vector.cuh" %}
-// What the products need of each token: its norm if NORMS, and if PACKED the padded row that gram.cuh reads.
+// What the matmuls need of each token: its norm if NORMS, and if PACKED the padded row that gram.cuh reads.
 // An f32 token is first scaled by the power of two that suits f16, so that two halves keep 22 bits at any magnitude.
 struct Tokens {
   const T* x;

@@ -7,7 +7,7 @@ import pytest
 from opspec import ArgumentError
 from opspec.ops import attention_logits, compare_attention, softmax, value_aggregation
 from opspec.ops.kv_quality.report import FIELDS
-from opspec.ops.kv_quality.stages import attention_figures
+from opspec.ops.kv_quality.stages import attention_metrics
 
 ARGUMENTS = ("query", "raw_keys", "decoded_keys", "raw_values", "decoded_values")
 
@@ -20,7 +20,7 @@ def caches(heads=(), tokens=40, width=8, group=(), dtype=np.float32, seed=0):
     return [array.astype(dtype) for array in (query, keys, keys + 0.3 * noise, values, values - 0.2 * noise)]
 
 
-def figures_of(report):
+def metrics_of(report):
     return np.stack([getattr(report, name) for name in FIELDS], axis=-1)
 
 
@@ -63,7 +63,7 @@ def test_identical_caches_give_exactly_no_error_and_full_agreement(width, group)
     query, keys, _, values, _ = caches((2,), 530, width, group)
     report = compare_attention(query, keys, keys.copy(), values, values.copy(), 7)
     assert report.attention_kl.shape == (2, *group)
-    assert (figures_of(report) == [0, 1, 0, 0, 0, 1, 0]).all()
+    assert (metrics_of(report) == [0, 1, 0, 0, 0, 1, 0]).all()
 
 
 @pytest.mark.parametrize(("dtype", "width", "group"), [(np.float16, 72, 3), (np.float32, 264, 1), (np.float32, 7, 2)])
@@ -85,7 +85,7 @@ def test_the_report_follows_from_the_three_stages(dtype, width, group):
         agreement_by_sorting(x, y, 5),
         np.mean((u - v) ** 2),
     ]
-    np.testing.assert_allclose(figures_of(report)[-1], expected, rtol=1e-12)
+    np.testing.assert_allclose(metrics_of(report)[-1], expected, rtol=1e-12)
 
 
 def test_sums_keep_what_f32_would_lose():
@@ -115,10 +115,10 @@ def test_kl_floors_both_probabilities():
     assert report.attention_tv == 1
 
 
-def test_a_heads_figures_do_not_depend_on_its_batch():
+def test_a_heads_metrics_do_not_depend_on_its_batch():
     arrays = caches((3,), 600, 16)
     alone = compare_attention(*(array[2] for array in arrays), 4)
-    assert figures_of(alone).tobytes() == figures_of(compare_attention(*arrays, 4))[2].tobytes()
+    assert metrics_of(alone).tobytes() == metrics_of(compare_attention(*arrays, 4))[2].tobytes()
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_empty_axes_are_refused_where_the_result_would_mean_nothing():
 
 def test_json_and_the_table_list_layers_and_heads_averaged_over_the_group():
     report = compare_attention(*caches((2, 3), group=(2,)), 4)
-    summary, means = json.loads(report.to_json()), figures_of(report).mean(axis=2)
+    summary, means = json.loads(report.to_json()), metrics_of(report).mean(axis=2)
     assert [summary[name] for name in FIELDS] == pytest.approx(means.mean(axis=(0, 1)))
     assert summary["layer_head"][5] == {"layer": 1, "kv_head": 2, **dict(zip(FIELDS, means[1, 2], strict=True))}
     rows = [line.split() for line in str(report).splitlines()]
@@ -326,11 +326,11 @@ def test_full_sizes_match_the_reference_and_repeat_bit_for_bit(heads, group, tok
     arrays = (raw, decoded, decoded, raw)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    figures = figures_of(compare_attention(query, *arrays, k))
+    metrics = metrics_of(compare_attention(query, *arrays, k))
     assert torch.cuda.max_memory_allocated() - before < heads * group * (16 * tokens + 24 * width + 256) + 2**22
-    assert figures.tobytes() == figures_of(compare_attention(query, *arrays, k)).tobytes()
-    expected = attention_figures.reference(*(array[-1].cpu() for array in (*arrays, query)), k)
-    np.testing.assert_allclose(figures[-1], expected[:, :7], rtol=1e-9)
+    assert metrics.tobytes() == metrics_of(compare_attention(query, *arrays, k)).tobytes()
+    expected = attention_metrics.reference(*(array[-1].cpu() for array in (*arrays, query)), k)
+    np.testing.assert_allclose(metrics[-1], expected[:, :7], rtol=1e-9)
 
     weights = softmax(attention_logits(query[:, 0], raw))
     exact = (raw[-1].double() @ query[-1, 0].double() / width**0.5).float()

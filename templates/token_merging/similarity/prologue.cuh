@@ -1,11 +1,11 @@
 {% if OVERLAPPED %}
 {% include "lib/handoff.cuh" %}
 {% include "token_merging/similarity/tokens.cuh" %}
-// Prepares tokens on the warps that the products leave idle, ahead of them, which hides a pass over memory.
+// Prepares tokens on the warps that the matmuls leave idle, ahead of them, which hides a pass over memory.
 //
 // Warps claim batches of tokens in order, from a counter. So a block only ever waits for tokens that a running warp
 // holds, or that its own warps will claim: it needs no other block to be resident.
-struct Supplier {
+struct Prologue {
   static constexpr int BATCH = 32 / LANES;
   Tokens tokens;
   uint32_t* progress;  // the batches finished in each matrix; then the batches claimed in all
@@ -34,7 +34,7 @@ struct Supplier {
   }
 };
 
-#define SUPPLIER Supplier{TOKENS, reinterpret_cast<uint32_t*>(progress), int(MATRICES), int(N), int(HEAD)}
+#define PROLOGUE Prologue{TOKENS, reinterpret_cast<uint32_t*>(progress), int(MATRICES), int(N), int(HEAD)}
 {% else %}
-#define SUPPLIER NoSupplier{}
+#define PROLOGUE NoPrologue{}
 {% endif %}
