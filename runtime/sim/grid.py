@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from opspec.errors import ArgumentError, KernelFault
-from opspec.runtime.sim.collector import collector_paused
-from opspec.runtime.sim.memory import Memory
-from opspec.runtime.sim.module import Module
-from opspec.runtime.sim.progress import Progress
-from opspec.runtime.sim.routine import Block, Kernel
-from opspec.runtime.sim.scheduler import Scheduler
-from opspec.runtime.sim.wave import Extents, Launch, Wave
+from opspec.runtime.sim.engine.collector import collector_paused
+from opspec.runtime.sim.engine.module import Module
+from opspec.runtime.sim.engine.progress import Progress
+from opspec.runtime.sim.engine.routine import Block, Kernel
+from opspec.runtime.sim.engine.scheduler import Scheduler
+from opspec.runtime.sim.engine.wave import Extents, Launch, Wave
+from opspec.runtime.sim.sanitizer.memory import Memory
 
 _WAVE_THREADS = 1 << 14  # enough to hide Python's overhead, and few enough for registers to stay in cache
 _WAVE_BYTES = 1 << 23  # of shared and local memory

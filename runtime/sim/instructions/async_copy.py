@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.access import Pointers, Span, gather, locate, share
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Source
-from opspec.runtime.sim.syntax import RAW, Instruction, Register
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Source
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx.syntax import RAW, Instruction, Register
+from opspec.runtime.sim.sanitizer.access import Pointers, Span, gather, locate, share
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 
 @dataclass

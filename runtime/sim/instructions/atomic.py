@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.access import Span, gather, locate, share
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, interleave
-from opspec.runtime.sim.formats import F32_TINY, bits_of, decode, encode, flush
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, interleave
+from opspec.runtime.sim.engine.table import Step, instruction
 from opspec.runtime.sim.instructions.compare import select
 from opspec.runtime.sim.instructions.movement import bits_source, take_ordering
-from opspec.runtime.sim.syntax import DTYPES, RAW, Function, Vector, registers_in
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.ptx.formats import F32_TINY, bits_of, decode, encode, flush
+from opspec.runtime.sim.ptx.syntax import DTYPES, RAW, Function, Vector, registers_in
+from opspec.runtime.sim.sanitizer.access import Span, gather, locate, share
 
 _Update = Callable[..., np.ndarray]
 _UPDATES: dict[str, _Update] = {

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder
-from opspec.runtime.sim.syntax import Instruction
-from opspec.runtime.sim.table import Gate, Step, instruction, lookup
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.table import Gate, Step, instruction, lookup
+from opspec.runtime.sim.ptx.syntax import Instruction
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 _MNEMONICS = [f"{name}{scope}" for name in ("bar", "barrier") for scope in ("", ".cta")]
 _WAITING = [f"{name}.{kind}" for name in _MNEMONICS for kind in ("sync", "arrive")]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.decoder import Decoder, Unsupported, interleave
-from opspec.runtime.sim.syntax import DTYPES, RAW, Immediate
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported, interleave
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx.syntax import DTYPES, RAW, Immediate
 
 _LOGIC: dict[str, Callable[..., np.ndarray]] = {
     "and": np.bitwise_and,

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim import tensor_map
-from opspec.runtime.sim.access import Span, gather, locate, share
-from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.table import Step, instruction
 from opspec.runtime.sim.instructions.async_copy import Copies
 from opspec.runtime.sim.instructions.mbarrier import barrier_operand
+from opspec.runtime.sim.instructions.phases import by_value
 from opspec.runtime.sim.instructions.proxy import require_fence
-from opspec.runtime.sim.phases import by_value
-from opspec.runtime.sim.syntax import RAW, Address, Instruction
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.ptx import tensor_map
+from opspec.runtime.sim.ptx.syntax import RAW, Address, Instruction
+from opspec.runtime.sim.sanitizer.access import Span, gather, locate, share
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 
 class _Pieces(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder
-from opspec.runtime.sim.formats import bits_of, decode, encode, flush
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.table import Step, instruction
 from opspec.runtime.sim.instructions.floating import FLOATS, TINY
-from opspec.runtime.sim.syntax import DTYPES, Register
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.ptx.formats import bits_of, decode, encode, flush
+from opspec.runtime.sim.ptx.syntax import DTYPES, Register
 
 _Comparison = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _COMPARISONS: dict[str, _Comparison] = {

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.decoder import Decoder, Unsupported, interleave
-from opspec.runtime.sim.exact import sum_to_odd
-from opspec.runtime.sim.formats import (
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported, interleave
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx.exact import sum_to_odd
+from opspec.runtime.sim.ptx.formats import (
     FORMATS,
     TO_INTEGER,
     bits_of,
@@ -19,8 +20,7 @@ from opspec.runtime.sim.formats import (
     round_to,
     saturate,
 )
-from opspec.runtime.sim.syntax import DTYPES, RAW
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.ptx.syntax import DTYPES, RAW
 
 _Stage = Callable[[np.ndarray], np.ndarray]
 _WHOLE = {f"{mode}i": function for mode, function in TO_INTEGER.items()}

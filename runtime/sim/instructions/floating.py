@@ -7,11 +7,11 @@ from functools import reduce
 
 import numpy as np
 
-from opspec.runtime.sim import exact
-from opspec.runtime.sim.decoder import Decoder, Unsupported
-from opspec.runtime.sim.formats import F32_TINY, TO_INTEGER, decode, encode, flush, flush_result, saturate
-from opspec.runtime.sim.syntax import DTYPES
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx import exact
+from opspec.runtime.sim.ptx.formats import F32_TINY, TO_INTEGER, decode, encode, flush, flush_result, saturate
+from opspec.runtime.sim.ptx.syntax import DTYPES
 
 Operation = Callable[..., np.ndarray]
 FLOATS = ("f32", "f64", "f16", "bf16", "f16x2", "bf16x2")

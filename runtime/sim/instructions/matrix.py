@@ -11,14 +11,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.access import gather, locate, share
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Unsupported
-from opspec.runtime.sim.exact import fma64
-from opspec.runtime.sim.formats import decode, encode
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.table import Step, instruction
 from opspec.runtime.sim.instructions.warp import whole_warp_gate
-from opspec.runtime.sim.syntax import Register
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.ptx.exact import fma64
+from opspec.runtime.sim.ptx.formats import decode, encode
+from opspec.runtime.sim.ptx.syntax import Register
+from opspec.runtime.sim.sanitizer.access import gather, locate, share
 
 _RECENT_FRAGMENTS = 24
 _F32_PRECISION = np.int64(-1 << 29)  # the bits of a float64 that a float32 keeps

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Source
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Source
+from opspec.runtime.sim.engine.table import Step, instruction
 from opspec.runtime.sim.instructions.async_copy import Copies
-from opspec.runtime.sim.phases import Mbarrier, Mbarriers, Positions, locate_barriers
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.instructions.phases import Mbarrier, Mbarriers, Positions, locate_barriers
 
 Finder = Callable[[Cohort], Iterator[tuple[Mbarrier, Cohort, Positions]]]
 

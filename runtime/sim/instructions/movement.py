@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from opspec.runtime.sim.access import gather, locate, share
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Source, Unsupported, interleave
-from opspec.runtime.sim.region import PARAM, SEGMENT_BITS, WINDOWS
-from opspec.runtime.sim.syntax import DTYPES, RAW, Address, Operand, Register, Symbol, Variable, Vector, registers_in
-from opspec.runtime.sim.table import Step, instruction
-from opspec.runtime.sim.unwritten import note_read
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Source, Unsupported, interleave
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx.syntax import (
+    DTYPES,
+    RAW,
+    Address,
+    Operand,
+    Register,
+    Symbol,
+    Variable,
+    Vector,
+    registers_in,
+)
+from opspec.runtime.sim.sanitizer.access import gather, locate, share
+from opspec.runtime.sim.sanitizer.region import PARAM, SEGMENT_BITS, WINDOWS
+from opspec.runtime.sim.sanitizer.unwritten import note_read
 
 _STRONG = ("volatile", "relaxed", "acquire", "release")
 

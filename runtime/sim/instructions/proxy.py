@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim.access import Span
-from opspec.runtime.sim.clocks import BY_AGENT, COLUMN, TIME, TIME_SHIFT
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder
-from opspec.runtime.sim.syntax import Instruction
-from opspec.runtime.sim.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.ptx.syntax import Instruction
+from opspec.runtime.sim.sanitizer.access import Span
+from opspec.runtime.sim.sanitizer.clocks import BY_AGENT, COLUMN, TIME, TIME_SHIFT
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 _REMEMBERED = 32  # older fences count as seen by everyone
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder
-from opspec.runtime.sim.table import Gate, Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.table import Gate, Step, instruction
 
 FULL = 0xFFFFFFFF
 _UNDEFINED = 0x7F7F7F7F  # what a shuffle from an absent lane gives: large as an integer and as a float

@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.access import gather, locate
-from opspec.runtime.sim.accumulators import PRODUCT, Products
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.table import Gate, Step, instruction
 from opspec.runtime.sim.instructions.matrix import ELEMENTS, fragment_reader, sums_to_registers
 from opspec.runtime.sim.instructions.proxy import require_fence
-from opspec.runtime.sim.syntax import Register, Vector
-from opspec.runtime.sim.table import Gate, Step, instruction
-from opspec.runtime.sim.tensor_map import swizzled
+from opspec.runtime.sim.ptx.syntax import Register, Vector
+from opspec.runtime.sim.ptx.tensor_map import swizzled
+from opspec.runtime.sim.sanitizer.access import gather, locate
+from opspec.runtime.sim.sanitizer.accumulators import PRODUCT, Products
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 Matrices = Callable[[Cohort], np.ndarray]  # [warpgroup, m or n, k]
 _SWIZZLES = (0, 128, 64, 32)

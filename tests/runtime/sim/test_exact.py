@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opspec.runtime.sim.exact import fma32
+from opspec.runtime.sim.ptx.exact import fma32
 
 ULP = 2.0**-23
 

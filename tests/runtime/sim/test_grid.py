@@ -9,7 +9,7 @@ import pytest
 
 from opspec.errors import ArgumentError, KernelFault
 from opspec.runtime import sim
-from opspec.runtime.sim import progress
+from opspec.runtime.sim.engine import progress
 from tests.runtime.sim.kernels import compile_ptx, ints, kernel_source, launch, run
 
 TICKETS = "if (t == 0) out[atomicAdd(io, 1)] = blockIdx.x;"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opspec.runtime import sim
-from opspec.runtime.sim import routine
+from opspec.runtime.sim.engine import routine
 from tests.runtime.sim.kernels import compile_ptx, kernel_source
 
 MATHS = """acos acosh asin atanh ceil cosh cospi cyl_bessel_i0 erfc erfcx erfinv exp10 exp2 floor j0 lgamma log10 logb

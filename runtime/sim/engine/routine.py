@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.accumulators import accumulator_registers, watched
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder, Source, Unsupported
-from opspec.runtime.sim.flow import Node
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder, Source, Unsupported
+from opspec.runtime.sim.engine.table import Gate, Step, lookup
 from opspec.runtime.sim.instructions.atomic import guessed_registers
-from opspec.runtime.sim.region import PARAM, Layout, segment_start
-from opspec.runtime.sim.syntax import Function, Instruction, Operand, Symbol, Variable, Vector, members
-from opspec.runtime.sim.table import Gate, Step, lookup
-from opspec.runtime.sim.unwritten import checked_guard, followed
+from opspec.runtime.sim.ptx.flow import Node
+from opspec.runtime.sim.ptx.syntax import Function, Instruction, Operand, Symbol, Variable, Vector, members
+from opspec.runtime.sim.sanitizer.accumulators import accumulator_registers, watched
+from opspec.runtime.sim.sanitizer.region import PARAM, Layout, segment_start
+from opspec.runtime.sim.sanitizer.unwritten import checked_guard, followed
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.module import Module
+    from opspec.runtime.sim.engine.module import Module
 
 MAX_CALL_DEPTH = 200
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from opspec.runtime.sim.shadow import Shadow
-from opspec.runtime.sim.syntax import RAW, Variable
+from opspec.runtime.sim.ptx.syntax import RAW, Variable
+from opspec.runtime.sim.sanitizer.shadow import Shadow
 
 # The high bits of a generic address number its segment. A global array has one to itself, and starts in the middle.
 SEGMENT_BITS = 36

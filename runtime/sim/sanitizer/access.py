@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.clocks import BY_AGENT, COLUMN, PENDING, STRONG
-from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.region import Region
-from opspec.runtime.sim.syntax import RAW, Instruction
+from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.ptx.syntax import RAW, Instruction
+from opspec.runtime.sim.sanitizer.clocks import BY_AGENT, COLUMN, PENDING, STRONG
+from opspec.runtime.sim.sanitizer.region import Region
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.shadow import Conflict
+    from opspec.runtime.sim.sanitizer.shadow import Conflict
 
 
 class Pointers:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from opspec.runtime.sim.syntax import Function, Immediate, Instruction, Symbol, Variable, Vector, registers_in
+from opspec.runtime.sim.ptx.syntax import Function, Immediate, Instruction, Symbol, Variable, Vector, registers_in
 
 
 def _depot(instruction: Instruction) -> Variable | None:

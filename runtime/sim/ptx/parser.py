@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opspec.errors import KernelFault
-from opspec.runtime.sim.syntax import (
+from opspec.runtime.sim.ptx.syntax import (
     DTYPES,
     RAW,
     Address,

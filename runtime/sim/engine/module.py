@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from opspec.errors import KernelFault
-from opspec.runtime.sim.collector import collector_paused
-from opspec.runtime.sim.decoder import literal
-from opspec.runtime.sim.flow import Node, analyse
-from opspec.runtime.sim.frames import split_depot
-from opspec.runtime.sim.parser import parse
-from opspec.runtime.sim.region import CODE, FIRST_VARIABLE, Region, segment_start
-from opspec.runtime.sim.routine import Kernel
-from opspec.runtime.sim.syntax import DTYPES, Function, Immediate, Symbol, Variable, source_name
+from opspec.runtime.sim.engine.collector import collector_paused
+from opspec.runtime.sim.engine.decoder import literal
+from opspec.runtime.sim.engine.routine import Kernel
+from opspec.runtime.sim.ptx.flow import Node, analyse
+from opspec.runtime.sim.ptx.frames import split_depot
+from opspec.runtime.sim.ptx.parser import parse
+from opspec.runtime.sim.ptx.syntax import DTYPES, Function, Immediate, Symbol, Variable, source_name
+from opspec.runtime.sim.sanitizer.region import CODE, FIRST_VARIABLE, Region, segment_start
 
 
 class Module:

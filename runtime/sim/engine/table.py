@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.cohort import Cohort
-    from opspec.runtime.sim.decoder import Decoder
+    from opspec.runtime.sim.engine.cohort import Cohort
+    from opspec.runtime.sim.engine.decoder import Decoder
 
 Step = Callable[["Cohort"], None]
 Gate = Callable[["Cohort"], bool | np.ndarray]

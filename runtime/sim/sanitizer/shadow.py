@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim.clocks import ACTOR, BY_AGENT, PENDING, STRONG
+from opspec.runtime.sim.sanitizer.clocks import ACTOR, BY_AGENT, PENDING, STRONG
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.access import Span
+    from opspec.runtime.sim.sanitizer.access import Span
 
 _LOG_ENTRIES, _LOG_ELEMENTS = 256, 1 << 20
 _NOTHING = None, np.zeros(0)

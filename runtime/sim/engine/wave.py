@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from opspec.errors import KernelFault
-from opspec.runtime.sim.clocks import ACTOR, BLOCK, COLUMN, TIME, TIME_SHIFT, Clocks
-from opspec.runtime.sim.cohort import COLUMN_BITS, Cohort
-from opspec.runtime.sim.memory import Memory
-from opspec.runtime.sim.region import LOCAL, PARAM, SEGMENT_BITS, SHARED, WINDOWS, Placement, Region
-from opspec.runtime.sim.shadow import Shadow
-from opspec.runtime.sim.special import FIXED
-from opspec.runtime.sim.syntax import source_name
+from opspec.runtime.sim.engine.cohort import COLUMN_BITS, Cohort
+from opspec.runtime.sim.engine.special import FIXED
+from opspec.runtime.sim.ptx.syntax import source_name
+from opspec.runtime.sim.sanitizer.clocks import ACTOR, BLOCK, COLUMN, TIME, TIME_SHIFT, Clocks
+from opspec.runtime.sim.sanitizer.memory import Memory
+from opspec.runtime.sim.sanitizer.region import LOCAL, PARAM, SEGMENT_BITS, SHARED, WINDOWS, Placement, Region
+from opspec.runtime.sim.sanitizer.shadow import Shadow
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.routine import Kernel
+    from opspec.runtime.sim.engine.routine import Kernel
 
 Extents = tuple[int, int, int]
 State = TypeVar("State")

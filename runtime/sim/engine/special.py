@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort
 
 SM_COUNT = 132
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.syntax import Function, Instruction, Register, members, registers_in
-from opspec.runtime.sim.table import Step
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.table import Step
+from opspec.runtime.sim.ptx.syntax import Function, Instruction, Register, members, registers_in
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 PRODUCT = "wgmma.mma_async"
 GROUPS = 64  # more than any wait can leave pending

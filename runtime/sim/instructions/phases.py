@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.access import Span, locate
-from opspec.runtime.sim.clocks import AGENTS, TIME_SHIFT
-from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.syntax import Instruction
+from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.ptx.syntax import Instruction
+from opspec.runtime.sim.sanitizer.access import Span, locate
+from opspec.runtime.sim.sanitizer.clocks import AGENTS, TIME_SHIFT
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 WARPGROUP_AGENTS = 8  # the first agents are the warpgroups' tensor cores
 MAX_COUNT = (1 << 20) - 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from opspec.runtime.sim.syntax import Address, Function, Instruction, Label, Vector, registers_in
-from opspec.runtime.sim.table import lookup
+from opspec.runtime.sim.engine.table import lookup
+from opspec.runtime.sim.ptx.syntax import Address, Function, Instruction, Label, Vector, registers_in
 
 _TRANSFERS = ("bra", "brx", "call", "ret", "exit")
 

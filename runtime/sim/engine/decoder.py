@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.access import Pointers
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.formats import bits_of
-from opspec.runtime.sim.special import special_register
-from opspec.runtime.sim.syntax import (
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.special import special_register
+from opspec.runtime.sim.engine.table import Step
+from opspec.runtime.sim.ptx.formats import bits_of
+from opspec.runtime.sim.ptx.syntax import (
     DTYPES,
     RAW,
     SINK,
@@ -24,10 +24,10 @@ from opspec.runtime.sim.syntax import (
     Symbol,
     Vector,
 )
-from opspec.runtime.sim.table import Step
+from opspec.runtime.sim.sanitizer.access import Pointers
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.routine import Routine
+    from opspec.runtime.sim.engine.routine import Routine
 
 Source = Callable[[Cohort], np.ndarray]
 Target = Callable[[Cohort, np.ndarray], None]

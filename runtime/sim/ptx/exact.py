@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from opspec.runtime.sim.formats import round_to
+from opspec.runtime.sim.ptx.formats import round_to
 
 _F64 = np.dtype(np.float64)
 _BELOW_HALFWAY = np.array(0x0FFFFFFF)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.decoder import Decoder
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.routine import Block
+from opspec.runtime.sim.engine.table import lookup
 from opspec.runtime.sim.instructions.warp import members_gate
-from opspec.runtime.sim.routine import Block
-from opspec.runtime.sim.syntax import DTYPES, Register, Vector
-from opspec.runtime.sim.table import lookup
+from opspec.runtime.sim.ptx.syntax import DTYPES, Register, Vector
 
 _RESULTS = 2  # a value and a predicate; the sources take the registers after these
 

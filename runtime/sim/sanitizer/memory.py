@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opspec.errors import ArgumentError, KernelFault
-from opspec.runtime.sim.clocks import Timeline
-from opspec.runtime.sim.region import FIRST_ARRAY, SEGMENT_BITS, WIDEST, Region, padded_size, segment_start
+from opspec.runtime.sim.sanitizer.clocks import Timeline
+from opspec.runtime.sim.sanitizer.region import FIRST_ARRAY, SEGMENT_BITS, WIDEST, Region, padded_size, segment_start
 
 _ROLES = ("input", "inout", "output", "scratch")
 

@@ -8,17 +8,17 @@ from operator import attrgetter
 import numpy as np
 
 from opspec.errors import KernelFault
-from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.decoder import Decoder, Unsupported
-from opspec.runtime.sim.divergence import lies_beyond
+from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.divergence import lies_beyond
+from opspec.runtime.sim.engine.rendezvous import rendezvous
+from opspec.runtime.sim.engine.routine import MAX_CALL_DEPTH, Block, lacking
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.instructions.barrier import is_block_barrier
-from opspec.runtime.sim.phases import Mbarriers
-from opspec.runtime.sim.rendezvous import rendezvous
-from opspec.runtime.sim.routine import MAX_CALL_DEPTH, Block, lacking
-from opspec.runtime.sim.syntax import Instruction, Symbol, members
-from opspec.runtime.sim.system_calls import SYSTEM_CALLS
-from opspec.runtime.sim.unwritten import FirstUnwrittenRead, check_decision
-from opspec.runtime.sim.wave import Wave
+from opspec.runtime.sim.instructions.phases import Mbarriers
+from opspec.runtime.sim.instructions.system_calls import SYSTEM_CALLS
+from opspec.runtime.sim.ptx.syntax import Instruction, Symbol, members
+from opspec.runtime.sim.sanitizer.unwritten import FirstUnwrittenRead, check_decision
 
 _POSITION = attrgetter("position")
 _TIME_SLICE = 512  # trips round any loop before the others get a turn

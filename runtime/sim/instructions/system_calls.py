@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.access import locate
-from opspec.runtime.sim.cohort import Cohort
-from opspec.runtime.sim.syntax import Instruction
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.ptx.syntax import Instruction
+from opspec.runtime.sim.sanitizer.access import locate
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t)?([diouxXcspfFeEgGaA%])")
 

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.cohort import ACTOR_BITS, COLUMN_BITS, Cohort
-from opspec.runtime.sim.syntax import Instruction
+from opspec.runtime.sim.engine.cohort import ACTOR_BITS, COLUMN_BITS, Cohort
+from opspec.runtime.sim.ptx.syntax import Instruction
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 AGENTS = 63
 ACTOR = (1 << ACTOR_BITS) - 1

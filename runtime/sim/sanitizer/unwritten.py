@@ -12,14 +12,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim.access import Span, locate
-from opspec.runtime.sim.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.decoder import Decoder, Source
-from opspec.runtime.sim.syntax import DTYPES, Address, Immediate, Instruction, Operand, Vector, members, registers_in
-from opspec.runtime.sim.table import Step, lookup
+from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.engine.decoder import Decoder, Source
+from opspec.runtime.sim.engine.table import Step, lookup
+from opspec.runtime.sim.ptx.syntax import (
+    DTYPES,
+    Address,
+    Immediate,
+    Instruction,
+    Operand,
+    Vector,
+    members,
+    registers_in,
+)
+from opspec.runtime.sim.sanitizer.access import Span, locate
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
 
 # A mark is 0, or the number of its read with these flags.
 _FLAGS, _MASKED, _HOISTED, _COMPUTED = 8, 4, 2, 1

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
-from opspec.runtime.sim.formats import bits_of
-from opspec.runtime.sim.syntax import Instruction, members
+from opspec.runtime.sim.ptx.formats import bits_of
+from opspec.runtime.sim.ptx.syntax import Instruction, members
 
 if TYPE_CHECKING:
-    from opspec.runtime.sim.access import Pointers
-    from opspec.runtime.sim.wave import Wave
+    from opspec.runtime.sim.engine.wave import Wave
+    from opspec.runtime.sim.sanitizer.access import Pointers
 
 COLUMN_BITS, ACTOR_BITS = 11, 32
 _MAX_DEPTH = 8

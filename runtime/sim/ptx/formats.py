@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim.syntax import RAW
+from opspec.runtime.sim.ptx.syntax import RAW
 
 TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
 F32_TINY = np.float32(2.0**-126)

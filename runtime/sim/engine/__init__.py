@@ -1,0 +1,1 @@
+"""Runs threads: their registers, divergence and scheduling. It knows no memory, and no instruction but transfers."""

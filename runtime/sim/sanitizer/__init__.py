@@ -1,0 +1,1 @@
+"""Checked memory, the race detector, and the checks that follow values through registers."""
