@@ -12,12 +12,12 @@ import numpy as np
 
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.choices import Choices
-from opspec.codegen.lowering.plan import KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.codegen.lowering.plan import Attributes, KernelPlan, MapLayout, Parameter, Plan, Scratch
 from opspec.spec.expr import from_json, to_json
 from opspec.spec.formats import FORMATS
 from opspec.templates import ROOT
 
-NAME, FORMAT, VERSION = "manifest.json", "opspec-bundle", 1
+NAME, FORMAT, VERSION = "manifest.json", "opspec-bundle", 2
 
 Json = Mapping[str, Any]
 
@@ -82,6 +82,7 @@ def kernel_to_json(kernel: KernelPlan) -> dict[str, Any]:
         "block": [*map(to_json, kernel.block)],
         "shared": to_json(kernel.shared),
         "parameters": [{"name": p.name, "kind": p.kind, **_details(p)} for p in kernel.parameters],
+        **({} if kernel.attributes == Attributes() else {"attributes": kernel.attributes._asdict()}),  # from version 2
     }
 
 
@@ -110,7 +111,9 @@ def _scratch(data: Json) -> Scratch:
 def _kernel(data: Json) -> KernelPlan:
     geometry = tuple(map(from_json, data["grid"])), tuple(map(from_json, data["block"])), from_json(data["shared"])
     parameters = tuple(map(_parameter, data["parameters"]))
-    return KernelPlan(data["symbol"], data["template"], parameters, *geometry, (), {}, {}, {}, {})
+    attributes = Attributes(**data.get("attributes", {}))
+    attributes = attributes._replace(cluster=tuple(attributes.cluster))
+    return KernelPlan(data["symbol"], data["template"], parameters, *geometry, (), {}, {}, {}, {}, attributes)
 
 
 def _parameter(data: Json) -> Parameter:

@@ -5,7 +5,7 @@ Its expressions mention only dynamic Dims, strides, addresses and SM_COUNT.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from opspec.codegen.lowering.choices import Choices, describe
 from opspec.spec.arguments import MAX_LIST_LENGTH
@@ -48,6 +48,14 @@ class Parameter:
     map: MapLayout | None = None
 
 
+class Attributes(NamedTuple):
+    """How a kernel is launched: see `Kernel`."""
+
+    cluster: tuple[int, ...] = (1, 1, 1)
+    cooperative: bool = False
+    pdl: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class KernelPlan:
     symbol: str
@@ -61,6 +69,7 @@ class KernelPlan:
     constants: Mapping[str, int]  # at file scope
     switches: Mapping[str, int]  # inside the kernel, where they cannot clash with a function such as `round`
     texts: Mapping[str, str]  # for Jinja only
+    attributes: Attributes = Attributes()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,18 @@
 """From a declaration and its choices to plans."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.lowering.choices import Choices, facts, format_of
-from opspec.codegen.lowering.plan import LIST_CAPACITY, KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.codegen.lowering.plan import LIST_CAPACITY, Attributes, KernelPlan, MapLayout, Parameter, Plan, Scratch
+from opspec.errors import CompileError
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Size, evaluate, substitute
+from opspec.spec.expr import Node, Size, evaluate, substitute
 from opspec.spec.formats import Format
-from opspec.spec.kernels import Kernel, TensorMap, Variant
+from opspec.spec.kernels import MAX_CLUSTER, Kernel, TensorMap, Variant
 from opspec.spec.symbols import Dim, DType, stride
 
 
@@ -37,7 +39,7 @@ def _always(condition: Size) -> bool:
 def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str) -> Plan | None:
     """Return the variant's plan, or None if these choices rule it out. `choices` includes the variant's Params."""
     known = facts(op, choices) | {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
-    when = substitute(variant.when, known)
+    when = substitute(functools.reduce(_both, (condition for condition, _ in op.requires_arch), variant.when), known)
     if isinstance(when, int) and not when:
         return None
     scratch = tuple(
@@ -45,7 +47,35 @@ def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str) -
         for name, tensor in variant.scratch.items()
     )
     kernels = tuple(_kernel_plan(op, variant, index, choices, known) for index in range(len(variant.kernels)))
-    return Plan(op.name, variant.name, arch, dict(choices), when, substitute(variant.prefer, known), scratch, kernels)
+    prefer = substitute(_preference(op, variant), {name: p.default for name, p in op.params.items()} | known)
+    return Plan(op.name, variant.name, arch, dict(choices), when, prefer, scratch, kernels)
+
+
+def _both(first: Size, second: Size) -> Size:
+    return Node("and", (first, second))
+
+
+def _preference(op: Declaration, variant: Variant) -> Size:
+    """Variants are tried in order, so the cheapest is the first that no later one undercuts."""
+    prefer = variant.prefer
+    for later in op.variants[op.variants.index(variant) + 1 :]:
+        if variant.cost is not None and later.cost is not None:
+            undercuts = _both(_both(later.when, later.prefer), Node("<", (later.cost, variant.cost)))
+            prefer = _both(prefer, Node("not", (undercuts,)))
+    return prefer
+
+
+def _attributes(op: Declaration, kernel: Kernel, known: Mapping[str, int]) -> Attributes:
+    """Before Hopper no kernel starts early, so `pdl` has nothing to ask for."""
+    cluster = tuple(evaluate(size, known) for size in kernel.cluster)
+    if min(cluster) < 1 or math.prod(cluster) > MAX_CLUSTER:
+        raise CompileError(f"{op.name}: {kernel.template} has a cluster of {cluster}, expected 1 to 8 blocks.")
+    if math.prod(cluster) > 1 and known["ARCH"] < 90:
+        raise CompileError(
+            f"{op.name}: {kernel.template} uses clusters, which sm_{known['ARCH']} lacks. "
+            "Put ARCH >= 90 into `requires`, or into the variant's `when`."
+        )
+    return Attributes(cluster, kernel.cooperative, kernel.pdl and known["ARCH"] >= 90)
 
 
 def _product(sizes: Sequence[Size]) -> Size:
@@ -92,6 +122,7 @@ def _kernel_plan(
             name if isinstance(op.inputs[name], Flag) else f"has_{name}": bool(choices[name]) for name in op.switches
         },
         texts={name: value for name, value in defined.items() if isinstance(value, str)},
+        attributes=_attributes(op, kernel, known),
     )
 
 

@@ -1,6 +1,7 @@
 """The kinds of argument that an op can declare."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -28,6 +29,7 @@ class Tensor:
     strided: a view with a dense last axis is passed as it is, with `<name>_stride<axis>` for each other axis.
     flat: a one-axis array with the same number of elements is accepted too.
     fill: an output or scratch array starts with this value in every element.
+    strides: an output's strides in elements, one for each axis, if it is not to be dense and row-major.
     values: what the fuzzer may put into it.
     """
 
@@ -38,6 +40,7 @@ class Tensor:
     strided: bool
     flat: bool
     fill: float | None
+    declared_strides: tuple[Size, ...] | None
     values: Domain | None
 
     def __init__(
@@ -49,11 +52,17 @@ class Tensor:
         strided: bool = False,
         flat: bool = False,
         fill: float | None = None,
+        strides: Sequence[Size] | None = None,
         values: Domain | None = None,
     ) -> None:
         axes = tuple(axis if isinstance(axis, Maybe) else as_size(axis) for axis in shape)
         _assign(self, dtype=as_dtype(dtype), shape=axes, optional=optional, inplace=inplace)
         _assign(self, strided=strided, flat=flat, fill=fill, values=values)
+        if strides is not None and not (isinstance(strides, tuple | list) and len(strides) == len(axes)):
+            raise SpecError(f"{self}: strides takes one size for each of its {len(axes)} axes, got {strides!r}.")
+        _assign(self, declared_strides=None if strides is None else tuple(map(as_size, strides)))
+        if strides is not None and fill is not None:
+            raise SpecError(f"{self} cannot have both strides and a fill, which would also cover what lies between.")
         if len(axes) > MAX_RANK:
             raise SpecError(f"{self} has {len(axes)} axes; the limit is {MAX_RANK}.")
         if any(isinstance(axis, int) and axis < 0 for axis in axes):
@@ -75,7 +84,7 @@ class Tensor:
     @property
     def sizes(self) -> tuple[Size, ...]:
         """The shape, with every axis present."""
-        return tuple(axis.dim if isinstance(axis, Maybe) else axis for axis in self.shape)
+        return tuple(axis.size if isinstance(axis, Maybe) else axis for axis in self.shape)
 
     def sizes_at(self, rank: int) -> list[Size]:
         """The shape of an array of this rank, which may have left out a Maybe."""
@@ -85,7 +94,7 @@ class Tensor:
     @property
     def strides(self) -> range:
         """The axes whose strides the kernel is told."""
-        if not self.strided and not any(isinstance(axis, Maybe) for axis in self.shape):
+        if not self.strided and not any(isinstance(axis, Maybe) and axis.when is None for axis in self.shape):
             return range(0)
         return range(len(self.shape) - (not self.shape or not isinstance(self.shape[-1], Maybe)))
 

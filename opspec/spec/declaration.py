@@ -30,6 +30,9 @@ class Declaration:
     flops: Size | None
     bytes_moved: Size | None  # None: each array once, and an in-place one twice
     example: Mapping[str, int]  # typical sizes
+    # The rest of `requires`: conditions on the architecture, and on addresses, which a copy can make true.
+    requires_arch: tuple[tuple[Size, str], ...] = ()
+    requires_aligned: tuple[tuple[Size, str], ...] = ()
     backward: "Declaration | None" = None
     saved: Mapping[str, Tensor] = field(default_factory=dict)  # what it writes for the backward alone
     written: "Declaration | None" = None  # of a form (see forms.py): the op as declared, with its optional outputs
@@ -107,12 +110,13 @@ class Declaration:
             if isinstance(kind, Dim):
                 yield kind
             elif isinstance(kind, Tensor):
-                yield from kind.sizes
+                yield from (*kind.sizes, *(kind.declared_strides or ()))
                 if isinstance(kind.values, Indices | Offsets):
                     yield as_size(kind.values.below if isinstance(kind.values, Indices) else kind.values.end)
         yield from (condition for condition, _ in self.requires)
 
     def expressions(self) -> Iterator[Size]:
         yield from self.interface_expressions()
+        yield from (condition for condition, _ in (*self.requires_arch, *self.requires_aligned))
         yield from (size for size in (self.flops, self.bytes_moved) if size is not None)
         yield from (size for variant in self.variants for size in variant.expressions())

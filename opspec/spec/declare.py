@@ -10,7 +10,7 @@ from opspec.errors import SpecError
 from opspec.spec.accuracy import Accuracy, Exact, Sensitivity
 from opspec.spec.arguments import Argument, Tensor
 from opspec.spec.declaration import GRAD, Declaration
-from opspec.spec.expr import Size, as_size
+from opspec.spec.expr import Size, as_size, conjuncts, symbols
 from opspec.spec.formats import f32, f64
 from opspec.spec.forms import form
 from opspec.spec.gradients import check_backward, saving
@@ -47,6 +47,7 @@ def declare(
                 raise SpecError(f"{name} must be a list, got {value!r}.")
         if not isinstance(example, Mapping | None) or not all(type(n) is int for n in (example or {}).values()):
             raise SpecError(f"example must be a dict from the names of Dims to integers, got {example!r}.")
+        required = _sorted_requirements(requires)
         source = Path(inspect.unwrap(reference).__code__.co_filename)
         written = Declaration(
             name=reference.__name__,
@@ -57,7 +58,9 @@ def declare(
             inputs=ordered,
             outputs=every_output,
             variants=_variants(kernels, variants, scratch or {}, params),
-            requires=tuple(map(_requirement, requires)),
+            requires=required["sizes"],
+            requires_arch=required["arch"],
+            requires_aligned=required["aligned"],
             compare=_accuracies(ordered, outputs, compare)
             | {name: _default_accuracy(tensor) for name, tensor in (saved or {}).items()},
             flops=None if flops is None else as_size(flops),
@@ -96,6 +99,23 @@ def _backward(backward: object) -> Declaration | None:
             f"backward must be an op with nothing pinned, got {backward!r}. Change its defaults, or tune it."
         )
     return declaration
+
+
+def _sorted_requirements(requires: Sequence[Size | tuple[Size, str]]) -> dict[str, tuple[tuple[Size, str], ...]]:
+    """Sort the conditions by what they are about, since each sort is checked at another stage of a call."""
+    found: dict[str, tuple[tuple[Size, str], ...]] = {"sizes": (), "arch": (), "aligned": ()}
+    for condition, reason in map(_requirement, requires):
+        for part in conjuncts(condition) if _subjects(condition) else [condition]:
+            if len(subjects := _subjects(part)) > 1:
+                raise SpecError(f"requires has `{part}`, which ties alignment to the architecture. Use variants.")
+            found[min(subjects, default="sizes")] += ((part, reason),)
+    return found
+
+
+def _subjects(condition: Size) -> set[str]:
+    names = [symbol.name for symbol in symbols(condition)]
+    about = {"arch": "ARCH" in names or "SHARED_LIMIT" in names, "aligned": any(".address" in n for n in names)}
+    return {subject for subject, is_mentioned in about.items() if is_mentioned}
 
 
 def _requirement(stated: Size | tuple[Size, str]) -> tuple[Size, str]:

@@ -97,6 +97,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], str]] = {
     ">=": (operator.ge, "{} >= {}"),
     "==": (operator.eq, "{} == {}"),
     "!=": (operator.ne, "{} != {}"),
+    "bit_or": (operator.or_, "{} | {}"),  # only lowering makes this one
     "and": (lambda a, b: a and b, "{} and {}"),
     "or": (lambda a, b: a or b, "{} or {}"),
     "not": (operator.not_, "not {}"),
@@ -155,7 +156,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return _OPERATORS[size.op][0](first, evaluate(size.args[1], values))
 
 
-def substitute(size: Size, values: Mapping[str, int]) -> Size:
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """Put in the values that are known, and fold whatever becomes constant."""
     if isinstance(size, Symbol):
         return values.get(size.name, size)
@@ -185,6 +186,13 @@ def walk(size: Size) -> Iterator[Size]:
         yield (part := pending.pop())
         if isinstance(part, Node):
             pending += part.args[::-1]
+
+
+def conjuncts(condition: Size) -> list[Size]:
+    """The conditions that `&` joins in this one."""
+    if isinstance(condition, Node) and condition.op == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [condition]
 
 
 def symbols(*sizes: Size) -> list[Symbol]:

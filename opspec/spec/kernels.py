@@ -11,6 +11,7 @@ from opspec.spec.expr import Size, as_size
 from opspec.spec.symbols import Param
 
 MAX_THREADS = 1024
+MAX_CLUSTER = 8  # blocks: the most that every GPU with clusters takes
 
 
 def _sizes(sizes: Size | Sequence[Size]) -> tuple[Size, ...]:
@@ -59,6 +60,9 @@ class Kernel:
     define: more names for the template. One that depends only on compile-time values is a `constexpr` and a Jinja
         variable, a string is a Jinja variable, and any other is an `int64_t` argument.
     maps: TMA descriptors, passed under these names.
+    cluster: the blocks in a thread block cluster, along each axis. The grid counts blocks, and must be a multiple.
+    cooperative: all blocks are resident at once, so that the grid can synchronise.
+    pdl: programmatic dependent launch. The kernel may start before the one ahead of it in the stream has ended.
     """
 
     template: str
@@ -68,6 +72,9 @@ class Kernel:
     min_blocks: Size | None
     define: Mapping[str, Size | str]
     maps: Mapping[str, TensorMap]
+    cluster: tuple[Size, ...]
+    cooperative: bool
+    pdl: bool
 
     def __init__(
         self,
@@ -79,15 +86,25 @@ class Kernel:
         min_blocks: Size | None = None,
         define: Mapping[str, Size | str] | None = None,
         maps: Mapping[str, TensorMap] | None = None,
+        cluster: Size | Sequence[Size] = 1,
+        cooperative: bool = False,
+        pdl: bool = False,
     ) -> None:
         object.__setattr__(self, "template", os.fspath(template))
-        for name, sizes in (("grid", _sizes(grid)), ("block", _sizes(block))):
+        for name, sizes in (("grid", _sizes(grid)), ("block", _sizes(block)), ("cluster", _sizes(cluster))):
             if not 1 <= len(sizes) <= 3:
                 raise SpecError(f"Kernel {self.template}: {name} takes one to three sizes, got {len(sizes)}.")
             object.__setattr__(self, name, sizes + (1,) * (3 - len(sizes)))
         fixed = [size for size in self.block if isinstance(size, int)]
         if min(fixed, default=1) < 1 or math.prod(fixed) > MAX_THREADS:
             raise SpecError(f"Kernel {self.template}: a block has 1 to {MAX_THREADS} threads, got {self.block}.")
+        fixed = [size for size in self.cluster if isinstance(size, int)]
+        if min(fixed, default=1) < 1 or math.prod(fixed) > MAX_CLUSTER:
+            raise SpecError(f"Kernel {self.template}: a cluster has 1 to {MAX_CLUSTER} blocks, got {self.cluster}.")
+        for name, value in (("cooperative", cooperative), ("pdl", pdl)):
+            if not isinstance(value, bool):
+                raise SpecError(f"Kernel {self.template}: {name} must be True or False, got {value!r}.")
+            object.__setattr__(self, name, value)
         if not isinstance(maps, Mapping | None) or not all(isinstance(m, TensorMap) for m in (maps or {}).values()):
             raise SpecError(f"Kernel {self.template}: maps must be a dict from names to TensorMaps, got {maps!r}.")
         object.__setattr__(self, "shared", as_size(shared))
@@ -97,6 +114,7 @@ class Kernel:
 
     def expressions(self) -> Iterator[Size]:
         yield from (*self.grid, *self.block, self.shared, 0 if self.min_blocks is None else self.min_blocks)
+        yield from self.cluster
         yield from (value for value in self.define.values() if not isinstance(value, str))
         for map in self.maps.values():
             yield from (*map.box, map.swizzle, *(map.shape or ()), *(map.strides or ()))
@@ -107,6 +125,7 @@ class Variant:
     """One way to compute an op. A call takes the first variant whose `when` and `prefer` both hold.
 
     when: where it is correct. prefer: where it is also worth using; fuzzing and tuning look past this.
+    cost: an estimate of its time, in any unit. It gives way to a later variant that applies and costs less.
     scratch: arrays that its kernels share. define: as for Kernel, for all of them.
     params: Params that only its templates mention.
     """
@@ -116,6 +135,7 @@ class Variant:
     _: KW_ONLY
     when: Size = True
     prefer: Size = True
+    cost: Size | None = None
     scratch: Mapping[str, Tensor] = field(default_factory=dict)
     define: Mapping[str, Size | str] = field(default_factory=dict)
     params: Sequence[Param] = ()
@@ -129,11 +149,12 @@ class Variant:
         object.__setattr__(self, "kernels", tuple(kernels))
         object.__setattr__(self, "when", as_size(self.when))
         object.__setattr__(self, "prefer", as_size(self.prefer))
+        object.__setattr__(self, "cost", None if self.cost is None else as_size(self.cost))
         object.__setattr__(self, "define", _definitions(self.define))
         object.__setattr__(self, "params", tuple(self.params))
 
     def expressions(self) -> Iterator[Size]:
-        yield from (self.when, self.prefer, *self.params)
+        yield from (self.when, self.prefer, 0 if self.cost is None else self.cost, *self.params)
         yield from (size for tensor in self.scratch.values() for size in tensor.sizes)
         yield from (value for value in self.define.values() if not isinstance(value, str))
         yield from (size for kernel in self.kernels for size in kernel.expressions())

@@ -29,6 +29,7 @@ def describe_argument(kind: Argument) -> str:
             "updated in place": kind.inplace,
             "strided without a copy": kind.strided,
             f"starts as {kind.fill}": kind.fill is not None,
+            f"with strides {kind.declared_strides}": kind.declared_strides is not None,
         }
         notes += [note for note, holds in traits.items() if holds]
     elif isinstance(kind, Scalar):
@@ -58,6 +59,6 @@ def summary(op: Declaration) -> dict[str, Any]:
         "dims": {name: describe_dim(dim) for name, dim in op.dims.items()},
         "dtypes": {name: ", ".join(map(repr, dtype.options)) for name, dtype in op.dtypes.items()},
         "params": {name: f"{', '.join(map(str, p.values))} (default {p.default})" for name, p in op.params.items()},
-        "requires": [show(condition) for condition, _ in op.requires],
+        "requires": [show(condition) for condition, _ in (*op.requires, *op.requires_arch, *op.requires_aligned)],
         "variants": {v.name: "always" if v.when is True else show(v.when) for v in op.variants},
     }

@@ -9,7 +9,7 @@ from numbers import Integral
 from operator import or_
 
 from opspec.errors import SpecError
-from opspec.spec.expr import Expr, Symbol
+from opspec.spec.expr import Expr, Size, Symbol, where
 from opspec.spec.formats import Format, find_format
 
 
@@ -62,12 +62,21 @@ class Axes(Dim):
 
 @dataclass(frozen=True)
 class Maybe:
-    """An axis that an input may leave out. Its stride is then 0, and its Dim is 1 unless another input sets it."""
+    """An axis that an input may leave out. Its stride is then 0, and its Dim is 1 unless another input sets it.
+
+    An output has the axis if `when` holds, which is a condition on flags, optional inputs and dtypes.
+    """
 
     dim: Dim
+    _: KW_ONLY
+    when: Expr | None = None
 
     def __repr__(self) -> str:
-        return f"[{self.dim}]"
+        return f"[{self.dim}]" if self.when is None else f"[{self.dim} if {self.when}]"
+
+    @property
+    def size(self) -> Size:
+        return self.dim if self.when is None else where(self.when, self.dim, 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from opspec.errors import SpecError
 from opspec.spec.arguments import Flag, Scalar, Tensor, TensorList
 from opspec.spec.declaration import GRAD, Declaration
-from opspec.spec.expr import Size, symbols
+from opspec.spec.expr import Expr, Size, symbols
 from opspec.spec.formats import FORMATS
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Axes, Dim, DType, Maybe, Param, formats_of
@@ -38,10 +38,12 @@ def validate(op: Declaration) -> None:
     _check_everything_is_set(op)
     for name, tensor in op.outputs.items():
         check_written_array(f"output {name}", tensor)
-    if params := [symbol for symbol in symbols(*op.interface_expressions()) if isinstance(symbol, Param)]:
+    placed = [condition for condition, _ in (*op.requires_arch, *op.requires_aligned)]
+    if params := [symbol for symbol in symbols(*op.interface_expressions(), *placed) if isinstance(symbol, Param)]:
         raise SpecError(f"Param {params[0]} appears in a shape or in requires, but must not change the result.")
     _check_facts(op.interface_expressions(), _compiled_in(op), "shapes and requires")
     _check_facts(op.expressions(), _compiled_in(op) | _known_at_launch(op), "this op")
+    _check_facts(placed, _compiled_in(op) | _known_at_launch(op) - {"SM_COUNT", *_strides(op)}, "requires")
     _check_variants(op)
     for name, value in op.example.items():
         if name not in op.dims:
@@ -64,6 +66,10 @@ def _check_inputs(op: Declaration) -> None:
     for name, kind in op.inputs.items():
         if isinstance(kind, Tensor) and kind.fill is not None:
             raise SpecError(f"input {name} has a fill, which only outputs and scratch can have.")
+        if isinstance(kind, Tensor) and kind.declared_strides is not None:
+            raise SpecError(f"input {name} declares strides, which only an output can. An input can be `strided`.")
+        if isinstance(kind, Tensor) and any(isinstance(axis, Maybe) and axis.when is not None for axis in kind.shape):
+            raise SpecError(f"input {name}: the call decides whether it has a Maybe axis, so that takes no `when`.")
         if isinstance(kind, Axes):
             raise SpecError(f"input {name}: an integer argument can set a Dim, but not Axes.")
         if isinstance(kind, Tensor | Scalar) and not kind.optional and op.signature.parameters[name].default is None:
@@ -73,8 +79,13 @@ def _check_inputs(op: Declaration) -> None:
 def check_written_array(what: str, tensor: Tensor) -> None:
     if tensor.optional or tensor.inplace or tensor.strided or tensor.flat or tensor.values is not None:
         raise SpecError(f"{what}: optional, inplace, strided, flat and values are for inputs.")
-    if any(isinstance(axis, Maybe) for axis in tensor.shape):
-        raise SpecError(f"{what}: only an input can leave an axis out.")
+    for axis in (axis for axis in tensor.shape if isinstance(axis, Maybe)):
+        if axis.when is None:
+            raise SpecError(f"{what}: only an input can leave an axis out. Say when it is there, with Maybe(when=).")
+        if not isinstance(axis.when, Expr) or any(isinstance(symbol, Dim) for symbol in symbols(axis.when)):
+            raise SpecError(f"{what}: Maybe's `when` must be a condition on flags, optional inputs and dtypes.")
+    if tensor.declared_strides is not None and not what.startswith("output"):
+        raise SpecError(f"{what} declares strides, which only an output can.")
     for format in formats_of(tensor.dtype):
         whole = isinstance(tensor.fill, int) and format.min <= tensor.fill <= format.max
         if tensor.fill is not None and not (whole or (format.kind == "float" and isinstance(tensor.fill, int | float))):
@@ -131,7 +142,7 @@ def _check_facts(sizes: Iterable[Size], known: set[str], place: str) -> None:
             raise SpecError(f"given({subject!r}) needs a Flag or an optional input of that name.")
         if fact == "address":
             raise SpecError(
-                f"aligned({subject!r}) needs an input or output array of that name, and a variant to be in."
+                f"aligned({subject!r}) needs an input or output array of that name, and cannot be part of a shape."
             )
         raise SpecError(f"{symbol.name} has no value in {place}.")
 
@@ -147,6 +158,8 @@ def _check_variants(op: Declaration) -> None:
         for kernel in variant.kernels:
             _check_namespace(op, variant, kernel)
             _check_kernel(op, variant, kernel)
+    if sum(variant.cost is not None for variant in op.variants) == 1:
+        raise SpecError("only one variant has a cost, so there is nothing to compare it with.")
     if op.variants[-1].when is not True or op.variants[-1].prefer is not True:
         raise SpecError(
             f"the last variant, {names[-1]}, must have no condition: it takes the calls that no other does."
@@ -181,7 +194,7 @@ def _check_kernel(op: Declaration, variant: Variant, kernel: Kernel) -> None:
         *op.params,
         *(name for name in op.dims if op.dims[name].static),
     }
-    compiled_in = [] if kernel.min_blocks is None else [kernel.min_blocks]
+    compiled_in = [*kernel.cluster, 0 if kernel.min_blocks is None else kernel.min_blocks]
     arrays = {**op.tensors, **op.outputs, **variant.scratch}
     for name, map in kernel.maps.items():
         tensor = arrays.get(map.array)
@@ -191,7 +204,11 @@ def _check_kernel(op: Declaration, variant: Variant, kernel: Kernel) -> None:
             raise SpecError(f"tensor map {name}: its box and its shape differ in rank.")
         if map.shape is not None and map.strides is None and tensor.strides:
             raise SpecError(f"tensor map {name} reshapes the strided array {map.array}, so it needs strides too.")
+        if map.strides is None and tensor.declared_strides is not None:
+            raise SpecError(f"tensor map {name} is over {map.array}, which declares strides, so it needs strides too.")
         compiled_in += [*map.box, map.swizzle]
     for symbol in symbols(*compiled_in):
         if symbol.name not in static:
-            raise SpecError(f"{kernel.template}: min_blocks, a box and a swizzle are compiled in, but {symbol} is not.")
+            raise SpecError(
+                f"{kernel.template}: min_blocks, cluster, box and swizzle are compiled in, but {symbol} is not."
+            )
