@@ -29,7 +29,6 @@ def keep_former_modules() -> None:
         name = f"opspec.ops.{former}"
         namespace = vars(sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None))))
         for place in (f"opspec.ops.{place}" for place in places):
-            for attribute, value in vars(importlib.import_module(place)).items():
-                if getattr(value, "__module__", None) == place:
-                    namespace.setdefault(attribute, value)
+            contents = vars(importlib.import_module(place))
+            namespace |= {key: value for key, value in contents.items() if getattr(value, "__module__", "") == place}
         namespace |= {old: namespace[op.now] for old, op in FORMER.items() if op.now in namespace}
