@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from opspec.codegen.architecture import specific_first
 from opspec.codegen.lowering.choices import Choice, Choices, call_choices, is_set
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
@@ -52,9 +53,9 @@ def specialisations(
 
 def merged(parts: Iterable[Specialisation]) -> list[Specialisation]:
     """One for each op, architecture and choices, in an order that does not depend on the order of `parts`."""
-    groups: dict[tuple[str, str, str], list[Specialisation]] = {}
+    groups: dict[tuple[str, tuple[object, ...], str], list[Specialisation]] = {}
     for part in parts:
-        groups.setdefault((part.op.name, part.arch, repr(part.choices)), []).append(part)
+        groups.setdefault((part.op.name, specific_first(part.arch), repr(part.choices)), []).append(part)
     return [_joined(groups[key]) for key in sorted(groups)]
 
 
