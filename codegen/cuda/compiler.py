@@ -4,10 +4,12 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from opspec.codegen.cuda import nvrtc
+from opspec.codegen.cuda.includes import Includes
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import CompileError
@@ -43,8 +45,8 @@ def build_key(kernel: KernelPlan, arch: str, sources: Sources) -> str:
 @functools.cache
 def _generator_digest() -> str:
     """Our own code also decides the binary, and a checkout changes it without changing the version."""
-    files = [Path(__file__).with_name(name) for name in ("render.py", "linemap.py", "nvrtc.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def source_text(kernel: KernelPlan, folder: Path) -> str:
@@ -53,12 +55,15 @@ def source_text(kernel: KernelPlan, folder: Path) -> str:
     return render(kernel, Sources.of(kernel.template, folder)).text
 
 
-def build(kernel: KernelPlan, arch: str, sources: Sources) -> Build:
+def build(kernel: KernelPlan, arch: str, sources: Sources, edit: Callable[[str], str] = str) -> Build:
+    """`edit` can change the text of the source and of each header just before NVRTC reads them."""
     from opspec.codegen.cuda.render import render  # Jinja is not loaded until something has to be compiled
 
-    source = render(kernel, sources)
+    unit = Includes(render(kernel, sources).located, sources)
     try:
-        return Build(nvrtc.compile_cuda(source.located, arch, source.headers), sources.digests())
+        unit.follow_macros(lambda source, headers: nvrtc.compile_cuda(source, arch, headers))
+        headers = {name: edit(text) for name, text in unit.headers.items()}
+        return Build(nvrtc.compile_cuda(edit(unit.source), arch, headers), sources.digests())
     except CompileError as error:
         raise CompileError(_with_real_paths(str(error), sources)) from None
 

@@ -12,6 +12,7 @@ from opspec.errors import CompileError
 
 # Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
 OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v", "--diag-suppress=177,550")
+OLDEST = (12, 8)
 _TOOLKIT_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
 
 
@@ -75,6 +76,30 @@ def architectures() -> list[str]:
     return [f"sm_{number}" for number in _library().nvrtcGetSupportedArchs()[1]]
 
 
+def lacks(arch: str) -> str | None:
+    """Why this NVRTC cannot compile for `arch` and what to install, or None if it can."""
+    major, minor = version()
+    if arch.rstrip("af") in architectures() and (not arch.endswith("f") or version() >= (12, 9)):
+        return None
+    if major == 12 and (arch.endswith("f") or arch.rstrip("a") in ("sm_103", "sm_121")):
+        advice = 'Run: pip install "nvidia-cuda-nvrtc-cu12>=12.9"'
+    else:
+        advice = 'For a newer GPU, run: pip install --upgrade "nvidia-cuda-nvrtc>=13" "cuda-python>=13"'
+    return f"NVRTC {major}.{minor} cannot compile for {arch}. It has: {', '.join(architectures())}. {advice}"
+
+
+def advice_for_driver(supported: tuple[int, int]) -> str:
+    """What to do about a driver that supports an older CUDA than this NVRTC's."""
+    major, minor = supported
+    if major == 12 and version()[0] > 12:  # wherever NVRTC 13 is installed, it is the one that loads
+        steps = 'pip uninstall -y nvidia-cuda-nvrtc && pip install "cuda-python==12.*" nvidia-cuda-nvrtc-cu12'
+    elif supported >= OLDEST:
+        steps = f'pip install "nvidia-cuda-nvrtc{"-cu12" * (major == 12)}=={major}.{minor}.*"'
+    else:
+        return f"Update the driver to one for CUDA {OLDEST[0]}.{OLDEST[1]} or later."
+    return f"Update the driver, or run: {steps}"
+
+
 def header_folders() -> list[Path]:
     """Where NVIDIA's pip packages put the headers that go with this NVRTC."""
     package = importlib.util.find_spec("nvidia")
@@ -87,9 +112,8 @@ def header_folders() -> list[Path]:
 
 def compile_cuda(source: str, arch: str, headers: Mapping[str, str] | None = None) -> Binary:
     nvrtc, headers = _library(), headers or {}
-    if arch.rstrip("af") not in architectures():
-        major, minor = version()
-        raise CompileError(f"NVRTC {major}.{minor} cannot compile for {arch}. It has: {', '.join(architectures())}.")
+    if complaint := lacks(arch):
+        raise CompileError(complaint)
     options = [f"-arch={arch}", *OPTIONS]
     if any(name not in headers for text in (source, *headers.values()) for name in _TOOLKIT_INCLUDE.findall(text)):
         options += [f"-I{folder}" for folder in header_folders()]

@@ -1,7 +1,6 @@
 """From a kernel's plan to CUDA source."""
 
 import functools
-import re
 import traceback
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from opspec.errors import CompileError
 from opspec.spec.formats import FORMATS
 
 PRELUDE = "lib/prelude.cuh"
-_QUOTED_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _FILE_PREFIX = "template:"  # tells Jinja's frames in a traceback from Python's
 
 
@@ -25,7 +23,6 @@ _FILE_PREFIX = "template:"  # tells Jinja's frames in a traceback from Python's
 class Source:
     text: str  # for people
     located: str  # for NVRTC: the same, with #line directives
-    headers: dict[str, str]  # the files that it pulls in with #include "..."
     origins: frozenset[tuple[str, int]]  # each template file and line that went into it
 
 
@@ -99,7 +96,7 @@ def render(kernel: KernelPlan, sources: Sources) -> Source:
     lines = list(split_lines(f"{prelude}\n{_file_scope(kernel)}\n{body}"))
     text = "\n".join(line.text for line in lines).rstrip() + "\n"
     origins = frozenset((line.file, line.number) for line in lines if line.file)
-    return Source(text, with_directives(lines), _quoted_headers(text, sources), origins)
+    return Source(text, with_directives(lines), origins)
 
 
 def _file_scope(kernel: KernelPlan) -> str:
@@ -118,23 +115,6 @@ def _opening(kernel: KernelPlan) -> str:
     parameters = ",\n".join(f"    {parameter.c_type} {parameter.name}" for parameter in kernel.parameters)
     switches = "".join(f"  {_constant(name, value)}\n" for name, value in kernel.switches.items())
     return f'extern "C" __global__ void {bounds}{kernel.symbol}(\n{parameters}) {{\n{switches}'
-
-
-def _quoted_headers(text: str, sources: Sources) -> dict[str, str]:
-    """Collect plain C++ headers, so that NVRTC opens no file that the cache key does not know about."""
-    headers: dict[str, str] = {}
-    places: dict[str, str] = {}
-    pending = [(name, "") for name in _QUOTED_INCLUDE.findall(text)]
-    while pending:
-        name, folder = pending.pop()
-        found = next((path for path in (folder + name, name) if sources.text(path) is not None), None)
-        if found is not None and sources.path(places.setdefault(name, found)) != sources.path(found):
-            first, second = sources.path(places[name]), sources.path(found)
-            raise CompileError(f'#include "{name}" stands for both {first} and {second}. Rename one of them.')
-        if found is not None and name not in headers:
-            headers[name] = f'#line 1 "/{found}"\n{sources.text(found)}'
-            pending += [(inner, found[: found.rfind("/") + 1]) for inner in _QUOTED_INCLUDE.findall(headers[name])]
-    return headers
 
 
 def _explain(error: Exception, sources: Sources) -> str:

@@ -43,7 +43,7 @@ def _driver() -> Iterator[Finding]:
         return
     yield Finding("driver", "ok", f"supports CUDA {major}.{minor}")
     for card in map(gpu.get, range(gpu.count())):
-        yield Finding("card", "ok", f"{card.ordinal}: {card.name}, {card.arch}, {card.sm_count} multiprocessors")
+        yield Finding("card", "ok", f"{card.ordinal}: {card.name}, {card.arch}, {card.sm_count} SMs")
 
 
 def _compiler() -> Iterator[Finding]:
@@ -52,8 +52,10 @@ def _compiler() -> Iterator[Finding]:
         return
     major, minor = nvrtc.version()
     if not gpu.absence() and major > driver.version()[0]:
-        fix = f'Update the driver, or run: pip install "cuda-python=={driver.version()[0]}.*" nvidia-cuda-nvrtc-cu12'
+        fix = nvrtc.advice_for_driver(driver.version())
         yield Finding("NVRTC", "problem", f"{major}.{minor} is too new for this driver", fix)
+    elif not gpu.absence() and (lacking := [*filter(None, (nvrtc.lacks(gpu.get(n).arch) for n in range(gpu.count())))]):
+        yield Finding("NVRTC", "problem", f"{major}.{minor} is too old for this GPU", lacking[0])
     else:
         architectures = nvrtc.architectures()
         yield Finding("NVRTC", "ok", f"{major}.{minor}, up to {architectures[-1]}")
@@ -121,7 +123,7 @@ def _examine(subject: str, examine: Callable[[], Iterator[Finding]]) -> Iterator
 
 
 def run(as_json: AsJson = False) -> None:
-    """Examine the driver, the card, NVRTC, the cache and the frameworks, and run one kernel."""
+    """Examine the driver, the GPU, NVRTC, the cache and the frameworks, and run one kernel."""
     steps = {"driver": _driver, "NVRTC": _compiler, "cache": _cache, "bundle": _bundle, "tuning": _tuning}
     steps |= {"frameworks": _frameworks, "kernel": _kernel}
     findings = [finding for step in steps.items() for finding in _examine(*step)]

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opspec.codegen.cuda.nvrtc import compile_cuda
-from opspec.codegen.cuda.render import render
+from opspec.codegen.cuda.compiler import build
 from opspec.codegen.cuda.sources import Sources
 from opspec.errors import CompileError, KernelFault
 from opspec.runtime import sim
@@ -31,9 +30,8 @@ def _module(program: Program, index: int, folder: Path) -> sim.Module:
     loaded = _modules.setdefault(program, {})
     if index not in loaded:
         kernel = program.plan.kernels[index]
-        source = render(kernel, Sources.of(kernel.template, folder))
-        headers = {name: _UNROLL.sub("", text) for name, text in source.headers.items()}
-        binary = compile_cuda(_KEEP_ROLLED + _UNROLL.sub("", source.located), program.plan.arch, headers)
+        sources = Sources.of(kernel.template, folder)
+        binary = build(kernel, program.plan.arch, sources, lambda text: _KEEP_ROLLED + _UNROLL.sub("", text)).binary
         loaded[index] = sim.load(binary.ptx, locals_are_registers=True)
     return loaded[index]
 

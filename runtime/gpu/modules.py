@@ -2,6 +2,7 @@
 
 import functools
 
+from opspec.codegen.architecture import serves
 from opspec.codegen.cuda import nvrtc
 from opspec.errors import DeviceError
 from opspec.runtime import settings
@@ -13,7 +14,7 @@ from opspec.runtime.gpu.device import Device
 def kernel_function(device: Device, program: Program, kernel: int) -> int:
     """A program for an older architecture is loaded as PTX, which the driver compiles for this card."""
     binary, plan = program.binaries[kernel], program.plan.kernels[kernel]
-    image = binary.cubin if program.plan.arch == device.arch else binary.ptx
+    image = binary.cubin if serves(program.plan.arch, device.arch) else binary.ptx
     return load(device, image, plan.symbol, not isinstance(plan.shared, int) or plan.shared > 0)
 
 
@@ -45,10 +46,9 @@ def _explain_refusal(status: int, device: Device, symbol: str) -> None:
             )
         compiler = nvrtc.version()
         if compiler > supported:
-            package = "nvidia-cuda-nvrtc-cu12" if supported[0] == 12 else "nvidia-cuda-nvrtc"
             raise DeviceError(
                 f"The driver for {device.name} refused {symbol} ({name}): it supports CUDA "
-                f"{supported[0]}.{supported[1]}, and NVRTC is {compiler[0]}.{compiler[1]}. Update the driver, or run: "
-                f'pip install "cuda-python=={supported[0]}.*" "{package}=={supported[0]}.{supported[1]}.*"'
+                f"{supported[0]}.{supported[1]}, and NVRTC is {compiler[0]}.{compiler[1]}. "
+                f"{nvrtc.advice_for_driver(supported)}"
             )
     driver.check(status, f"Loading {symbol}")

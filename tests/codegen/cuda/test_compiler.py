@@ -96,16 +96,29 @@ def test_nvidias_headers_work_or_their_package_is_named(tmp_path):
         assert "pip install nvidia-cuda-runtime" in str(error)
 
 
-def test_an_architecture_that_nvrtc_lacks_lists_those_it_has():
-    with pytest.raises(CompileError, match=r"cannot compile for sm_99\. It has: .*sm_80"):
-        nvrtc.compile_cuda("", "sm_99")
+@pytest.mark.parametrize(
+    "version, arch, package",
+    [((12, 9), "sm_110a", "nvidia-cuda-nvrtc>=13"), ((12, 8), "sm_100f", "nvidia-cuda-nvrtc-cu12>=12.9")],
+)
+def test_an_architecture_that_nvrtc_lacks_names_the_package_that_has_it(monkeypatch, version, arch, package):
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    monkeypatch.setattr(nvrtc, "architectures", lambda: ["sm_80", "sm_100"])
+    with pytest.raises(CompileError, match=f'cannot compile for {arch}. It has: sm_80.*pip install .*"{package}"'):
+        nvrtc.compile_cuda("", arch)
 
 
-def test_one_include_name_for_two_files_is_refused(tmp_path):
-    files = {f"{folder}/top.h": '#include "part.h"\n' for folder in "ab"} | {"a/part.h": "\n", "b/part.h": "\n"}
-    op = declared_in(tmp_path, files | {"k.cu.j2": template(before='#include "a/top.h"\n#include "b/top.h"')})
-    with pytest.raises(CompileError, match=r'"part\.h" stands for both'):
-        op(X)
+@pytest.mark.parametrize(
+    "version, driver, advice",
+    [
+        ((13, 0), (12, 4), 'pip uninstall -y nvidia-cuda-nvrtc && pip install "cuda-python==12.*"'),
+        ((13, 2), (13, 0), 'pip install "nvidia-cuda-nvrtc==13.0.*"'),
+        ((12, 9), (12, 8), 'pip install "nvidia-cuda-nvrtc-cu12==12.8.*"'),
+        ((12, 9), (12, 2), "Update the driver to one for CUDA 12.8"),
+    ],
+)
+def test_the_advice_for_an_old_driver_leaves_no_newer_nvrtc_to_load(monkeypatch, version, driver, advice):
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    assert advice in nvrtc.advice_for_driver(driver)
 
 
 def test_a_toolkit_of_another_version_in_cuda_path_is_not_used(tmp_path):

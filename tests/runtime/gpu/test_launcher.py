@@ -161,9 +161,7 @@ def test_arrays_on_another_device_run_there_and_the_first_is_restored(monkeypatc
 
 def test_a_driver_too_old_for_nvrtc_names_both_and_the_fix(monkeypatch):
     FakeDriver(version=12000, load_status=real.CUresult.CUDA_ERROR_INVALID_IMAGE).install(monkeypatch)
-    with pytest.raises(
-        DeviceError, match=r"supports CUDA 12\.0, and NVRTC is 1\d\.\d+\. Update the driver, or run: pip"
-    ):
+    with pytest.raises(DeviceError, match=r"supports CUDA 12\.0, and NVRTC is 1\d\.\d+\. Update the driver"):
         Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
     monkeypatch.setenv("OPSPEC_JIT", "0")
     with pytest.raises(DeviceError, match=r"supports CUDA 12\.0: update it, or build the kernels with NVRTC 12"):
