@@ -1,9 +1,9 @@
-"""Read and write the JSON files that opspec keeps. People edit some of them, so a fault is named with its line."""
+"""Read and write the JSON files that opspec keeps. People edit some of them, so a fault is named with its place."""
 
-import codecs
 import contextlib
+import fcntl
+import io
 import json
-import json.scanner
 import os
 import re
 import uuid
@@ -18,23 +18,21 @@ _STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[}\]])')
 _KINDS = {str: "a string", int: "a whole number", dict: "an object", list: "a list"}
 
 
-def encoding_of(data: bytes) -> str:
-    return {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2], "utf-8")
+def decode(data: bytes) -> str:
+    """The text of a file that a person may have saved: in UTF-8 or UTF-16, with any kind of line ending."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
 
 
 def read_text(path: Path) -> str:
-    """The encoding, the kind of line ending and a no-break space make no difference."""
     try:
-        data = path.read_bytes()
+        return decode(path.read_bytes())
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}.") from None
-    text = data.decode(encoding_of(data), errors="replace")
-    return text.replace("\ufeff", "").replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)
 class Fields:
-    """A JSON object, and where it starts."""
+    """A JSON object, and where it stands."""
 
     place: str
     values: Mapping[str, Any]
@@ -43,13 +41,12 @@ class Fields:
         return Error(f"{self.place}: {complaint}")
 
     def get(self, name: str, kind: type, default: Any = ...) -> Any:
-        """A field with no default must be there. An object comes back as a plain dict."""
+        """A field with no default must be there."""
         value = self.values.get(name)
         if value is None:
             if default is ...:
                 raise self.fault(f'"{name}" is missing.')
             return default
-        value = value.values if isinstance(value, Fields) else value
         if type(value) is not kind:
             raise self.fault(f'"{name}" is {spelling(value)}, expected {_KINDS[kind]}.')
         return value
@@ -66,35 +63,32 @@ class Fields:
 
 
 def spelling(value: Any) -> str:
-    return json.dumps(value, default=lambda fields: fields.values, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False)
 
 
-def parse(text: str, path: Path, first_line: int = 1) -> Fields:
-    """Parse one JSON object. Each object inside it becomes a Fields too. Deleting a last item may leave its comma."""
-    text = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or " ", text)
-    decoder: Any = json.JSONDecoder(object_pairs_hook=list)
-    parse_pairs = decoder.parse_object
+def parse(text: str, path: Path, line: int | None = None) -> Fields:
+    """Parse a JSON object: a whole file, or its line number `line`.
 
-    def parse_object(text_and_start: tuple[str, int], *rest: Any) -> tuple[Fields, int]:
-        pairs, end = parse_pairs(text_and_start, *rest)
-        line = first_line + text.count("\n", 0, text_and_start[1])
-        fields = Fields(f"{path}:{line}", dict(pairs))
-        if len(fields.values) < len(pairs):
+    What editing leaves behind counts as a space: the comma of a deleted last item, a pasted no-break space.
+    """
+    place = f"{path}:{line}" if line else str(path)
+    text = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or " ", text.replace("\xa0", " ").replace("\ufeff", ""))
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
             names = [name for name, _ in pairs]
-            raise fields.fault(f"{max(names, key=names.count)!r} is given twice.")
-        return fields, end
+            raise Error(f"{place}: {max(names, key=names.count)!r} is given twice in {spelling(values)[:120]}.")
+        return values
 
-    decoder.parse_object = parse_object
-    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     try:
-        document = decoder.decode(text)
+        document = json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise Error(f"{path}:{first_line + error.lineno - 1}: not JSON at column {error.colno}: {error.msg}.") from None
+        raise Error(f"{path}:{line or error.lineno}: not JSON at column {error.colno}: {error.msg}.") from None
     except (RecursionError, ValueError):
-        raise Error(f"{path}:{first_line}: it is nested too deeply, or holds too long a number.") from None
-    if not isinstance(document, Fields):
-        raise Error(f"{path}:{first_line}: expected a JSON object, in braces.")
-    return document
+        raise Error(f"{place}: it is nested too deeply, or holds too long a number.") from None
+    if not isinstance(document, dict):
+        raise Error(f"{place}: expected a JSON object, in braces.")
+    return Fields(place, document)
 
 
 def dump(document: Mapping[str, Any]) -> bytes:
@@ -108,24 +102,19 @@ def dump(document: Mapping[str, Any]) -> bytes:
     return ("{\n" + ",\n".join(field(name, value) for name, value in document.items()) + "\n}\n").encode()
 
 
-def write_whole(files: Mapping[Path, bytes]) -> None:
-    """A reader sees each old file or the new one. None is replaced until all are on the disk, and then in order."""
-    unfinished = {path: path.with_name(f".{uuid.uuid4().hex}.part") for path in files}
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one."""
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        for path, data in files.items():
-            unfinished[path].write_bytes(data)
-        for path in files:
-            unfinished[path].replace(path)
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
     finally:
-        for part in unfinished.values():
-            part.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """Make the folder, and let writers take turns in it."""
-    import fcntl
-
+def writing_in(folder: Path, named: Path | None = None) -> Iterator[None]:
+    """Make the folder, and let writers take turns in it. An error speaks of the folder, or of `named`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
@@ -136,4 +125,4 @@ def writing_in(folder: Path) -> Iterator[None]:
         finally:
             os.close(handle)
     except OSError as error:
-        raise Error(f"Cannot write in {folder}: {error.strerror}.") from None
+        raise Error(f"Cannot write in {named or folder}: {error.strerror}.") from None

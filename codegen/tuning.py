@@ -1,8 +1,10 @@
-"""Tuning files: which variant and Params won, for a card and a class of sizes."""
+"""Tuning files: which variant and Params won, for a GPU and a class of sizes."""
 
 import dataclasses
+import difflib
 import functools
 import operator
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opspec.codegen import documents
-from opspec.codegen.architecture import canonical
+from opspec.codegen.architecture import canonical, serves
 from opspec.codegen.documents import Fields
 from opspec.codegen.lowering.choices import Choice, Choices
 from opspec.codegen.lowering.plan import Plan
@@ -29,7 +31,7 @@ DEFAULTS = "tuned_defaults.json"  # beside a family of library ops; it counts af
 
 @dataclass(frozen=True)
 class Winner:
-    """A card is an architecture and a number of multiprocessors. Whatever is left out matches every call."""
+    """A GPU is told by its architecture and its number of SMs. Whatever is left out matches every call."""
 
     op: str
     arch: str
@@ -67,7 +69,7 @@ def load(path: Path) -> tuple[Winner, ...]:
 @functools.lru_cache(maxsize=8)
 def _load(path: Path, *stamp: int) -> tuple[Winner, ...]:
     text = documents.read_text(path)
-    if not text.strip():
+    if not text.strip().strip("\ufeff"):
         return ()
     document = documents.parse(text, path)
     if document.values.get("format") != FORMAT:
@@ -76,9 +78,9 @@ def _load(path: Path, *stamp: int) -> tuple[Winner, ...]:
     document.allow("format", "version", "entries")
     entries = document.get("entries", list)
     for entry in entries:
-        if not isinstance(entry, Fields):
+        if not isinstance(entry, dict):
             raise document.fault(f'"entries" holds {documents.spelling(entry)}, expected only objects.')
-    return tuple(map(_winner, entries))
+    return tuple(_winner(Fields(f"{path}, entry {number}", entry)) for number, entry in enumerate(entries, start=1))
 
 
 def _winner(entry: Fields) -> Winner:
@@ -88,7 +90,7 @@ def _winner(entry: Fields) -> Winner:
         if not (isinstance(span, list) and [type(end) for end in span] == [int, int] and 0 <= span[0] <= span[1]):
             raise entry.fault(f"the size {name} is {documents.spelling(span)}, expected [least, most].")
     try:
-        arch = canonical(entry.get("arch", str).strip())
+        arch = canonical(entry.get("arch", str))
     except CompileError as error:
         raise entry.fault(str(error)) from None
     scope = entry.get("op", str).strip(), arch, entry.get("multiprocessors", int, None), entry.get("choices", dict, {})
@@ -101,19 +103,32 @@ def save(path: Path, winner: Winner) -> None:
     path = path.resolve()
     with documents.writing_in(path.parent):
         entries = [entry.to_json() for entry in (winner, *(old for old in load(path) if old.scope != winner.scope))]
-        documents.write_whole({path: documents.dump({"format": FORMAT, "version": VERSION, "entries": entries})})
+        documents.write_whole(path, documents.dump({"format": FORMAT, "version": VERSION, "entries": entries}))
 
 
 def winners_for(op: Declaration, path: Path) -> list[Winner]:
+    for winner in load(path):
+        if _is_near_miss(winner, op):
+            warnings.warn(f'{winner.place}: "{winner.op}" is no op. Did you mean "{op.name}"?', stacklevel=2)
     if not is_library(op):
         return [winner for winner in load(path) if winner.op == op.name]
     return [winner for winner in (*load(path), *load(op.folder / DEFAULTS)) if current_name(winner.op) == op.name]
 
 
+def _is_near_miss(winner: Winner, op: Declaration) -> bool:
+    """A file serves many programs, so a similar name is let be if the tuner wrote it, or an op beside this has it."""
+    neighbours = (sys.modules.get(name) for name in (op.reference.__module__, "opspec.ops"))
+    is_known = any(hasattr(getattr(module, winner.op, None), "specialize") for module in neighbours)
+    if is_known or winner.op == op.name or current_name(winner.op) != winner.op:
+        return False
+    similarity = difflib.SequenceMatcher(None, winner.op.lower().replace("-", "_"), op.name.lower()).ratio()
+    return similarity >= (1 if winner.note else 0.75)
+
+
 def tuned_plans(op: Declaration, choices: Choices, arch: str, winners: Sequence[Winner]) -> Iterator[Plan]:
-    """Each winner's plan, preferred only on its card and in its size class. They go ahead of the declared plans."""
+    """Each winner's plan, preferred only on its GPU and in its size class. They go ahead of the declared plans."""
     for winner in winners:
-        if winner.arch != arch:
+        if not serves(arch, winner.arch):
             continue
         try:
             scope = read_choices(op, winner.choices, call_names(op))

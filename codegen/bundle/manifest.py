@@ -26,6 +26,12 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def matches(name: str, data: bytes, expected: str) -> bool:
+    """Whether a file is as it was built. A checkout on Windows may have changed a text file's line endings."""
+    is_text = not name.endswith(".cubin")
+    return digest(data) == expected or (is_text and digest(data.replace(b"\r\n", b"\n")) == expected)
+
+
 def checksum(document: Json) -> str:
     """Of the content, so that a checkout which changes line endings does no harm."""
     content = {name: value for name, value in document.items() if name != "checksum"}

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from opspec.codegen.architecture import serves, specific_first
 from opspec.codegen.bundle import manifest
 from opspec.codegen.bundle.manifest import Json
 from opspec.codegen.cuda.nvrtc import Binary
@@ -57,17 +58,21 @@ class Bundle:
             entry for entry in self._specialisations if (entry["op"], entry["library"]) == (op.name, is_library(op))
         ]
 
+    def _serving(self, op: Declaration, arch: str) -> list[Json]:
+        entries = (entry for entry in self._of(op) if serves(entry["arch"], arch))
+        return sorted(entries, key=lambda entry: (entry["arch"] != arch, specific_first(entry["arch"])))
+
     def architectures(self, op: Declaration) -> list[str]:
         return sorted({entry["arch"] for entry in self._of(op)})
 
     def plans(self, op: Declaration, arch: str) -> list[Plan]:
         """Every plan that it holds for the op."""
-        entries = (entry for entry in self._of(op) if entry["arch"] == arch)
+        entries = self._serving(op, arch)
         return [stored.plan for entry in entries for stored in self._stored(op, entry, entry["choices"])]
 
     def find(self, op: Declaration, choices: Choices, arch: str) -> list[Stored]:
         """The plans for calls with these choices, in the order in which they are tried."""
-        entries = (entry for entry in self._of(op) if entry["arch"] == arch and _fits(op, entry["choices"], choices))
+        entries = (entry for entry in self._serving(op, arch) if _fits(op, entry["choices"], choices))
         return next((self._stored(op, entry, choices) for entry in entries), [])
 
     def _stored(self, op: Declaration, entry: Json, choices: Choices) -> list[Stored]:
@@ -93,21 +98,26 @@ class Bundle:
         )
 
     def verify(self) -> None:
-        """Check every kernel's files now."""
+        """Check every file now, the C library's too."""
         for name in self.files:
-            if name.endswith((".cubin", ".ptx")):
-                self._read(name)
+            self._read(name)
 
     def _read(self, name: str) -> bytes:
         try:
             data = (self.folder / name).read_bytes()
         except OSError as error:
-            raise self._damaged(f"cannot read {name}: {error.strerror}") from None
-        if name.endswith(".ptx"):
-            data = data.replace(b"\r\n", b"\n")  # as a checkout on Windows may leave it
-        if manifest.digest(data) != self.files[name]:
-            raise self._damaged(f"{name} does not match its checksum")
-        return data
+            raise self._replaced() or self._damaged(f"cannot read {name}: {error.strerror}") from None
+        if not manifest.matches(name, data, self.files[name]):
+            raise self._replaced() or self._damaged(f"{name} does not match its checksum")
+        return data.replace(b"\r\n", b"\n") if name.endswith(".ptx") else data
+
+    def _replaced(self) -> CompileError | None:
+        if Bundle(self.folder).files == self.files:
+            return None
+        return CompileError(
+            f"The bundle {self.folder} was replaced after this process opened it, and no longer holds the kernel for "
+            "this call. Restart the process. To change bundles under a running server, build into a new folder."
+        )
 
 
 def _fits(op: Declaration, stored: Choices, choices: Choices) -> bool:

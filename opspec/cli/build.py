@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli.console import AsJson, Targets, err, print_json
+from opspec.cli.console import AsJson, Targets, err, expanded, print_json
 from opspec.cli.narrowing import narrow
 from opspec.codegen import tuning
 from opspec.codegen.architecture import canonical
-from opspec.codegen.bundle import writer
+from opspec.codegen.bundle import destination, writer
 from opspec.codegen.bundle.contents import Narrowed, Specialisation, merged, specialisations, unset_sizes
 from opspec.codegen.c import export
 from opspec.codegen.cuda.compiler import Build
@@ -28,7 +28,7 @@ from opspec.runtime.store.building import Kernels
 from opspec.spec.declaration import Declaration
 from opspec.testing.targets import find
 
-MAX_KERNELS = 500
+MAX_KERNELS = 5000
 _COUNTED_BEYOND = 1000  # counting a huge build to its end would be slow too
 _EXTRAS = ("cuda", "ptx", "c")
 
@@ -51,8 +51,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Compile ops into a bundle, and perhaps a C library. Needs no GPU or driver."""
-    extras, archs, out = _extras(emit), _architectures(arch), out.expanduser()
-    writer.check_destination(out, export.file_names(name) if "c" in extras else ())
+    extras, archs, out = _extras(emit), _architectures(arch), expanded("--out", out)
+    destination.check(out, export.file_names(name) if "c" in extras else ())
     if record and sets:
         raise ArgumentError("--from builds exactly what was recorded, so it takes no --set. Edit the record instead.")
     contents, kernels = _gather(
@@ -68,7 +68,8 @@ def run(
         print(f"Building {counts}{f', with {tuned} tuned choices' if tuned else ''}", flush=True)
     builds = _compile(kernels, jobs or os.cpu_count() or 1)
     exports = export.files(name, contents, builds) if "c" in extras else {}
-    writer.write(out, contents, builds, exports, "cuda" in extras)
+    for kept in writer.write(out, contents, builds, exports, "cuda" in extras):
+        err.print(f"Kept {out / kept}, which may hold your edits. It is not part of the new bundle.", soft_wrap=True)
     if as_json:
         counted = {"specialisations": len(contents), "kernels": len(kernels), "tuned": tuned}
         return print_json({"bundle": str(out), "ops": [op.name for op in ops], "architectures": archs, **counted})
@@ -103,7 +104,7 @@ def _missing_sizes(op: Declaration, narrowed: Narrowed) -> str:
 
 def _chosen(targets: Sequence[str] | None, archs: list[str], sets: Sequence[str] | None) -> Iterator[Specialisation]:
     if not archs:
-        raise ArgumentError("Say which cards to build for, as with --arch sm_90a.")
+        raise ArgumentError("Say which GPUs to build for, as with --arch sm_90a.")
     ops = [op._declaration for op in find(targets)]
     narrowings = list(zip(ops, narrow(ops, sets), strict=True))
     if lines := [f"\n  {op.name}: {flags}" for op, narrowed in narrowings if (flags := _missing_sizes(op, narrowed))]:
@@ -121,7 +122,7 @@ def _chosen(targets: Sequence[str] | None, archs: list[str], sets: Sequence[str]
 def _recorded(paths: Sequence[Path], targets: Sequence[str] | None, archs: list[str]) -> Iterator[Specialisation]:
     """An op among the targets stands in for the recorded one of its name, which may have moved."""
     given = {op.__name__: op._declaration for op in find(targets)} if targets else {}
-    for path in paths:
+    for path in (expanded("--from", path) for path in paths):
         if not path.is_file():
             raise ArgumentError(f"--from: there is no file {path}.")
         for entry in records.read(path):

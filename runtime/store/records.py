@@ -15,6 +15,8 @@ from opspec.errors import CompileError, Error
 from opspec.spec.declaration import Declaration
 
 VERSION = 1
+_OPENING = f'{{"version": {VERSION}, "op": "'
+_ENOUGH_TO_TELL = 2**16  # bytes; a file that was named by mistake may be huge
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,57 @@ def note(path: Path, op: Declaration, plan: Plan) -> None:
     try:
         with contextlib.suppress(FileExistsError):
             path.parent.mkdir(parents=True)
-        with path.open("a+b", buffering=0) as file:
+        with path.open("a+b") as file:
             file.seek(0)
-            data = file.read()
-            encoding = documents.encoding_of(data)
-            text = data.decode(encoding, errors="replace")
-            if line not in text.splitlines():
-                opening = "\n" if text and text[-1] not in "\r\n" else ""  # an editor may leave the last line open
-                file.write(f"{opening}{line}\n".encode(encoding))
+            _check_is_record(path, documents.decode(data := file.read(_ENOUGH_TO_TELL)))
+            text = documents.decode(data := data + file.read())
+            if line in text.split("\n"):
+                return
+            opening = "\n" if text and not text.endswith("\n") else ""  # an editor may leave the last line open
+            if json.detect_encoding(data).startswith("utf-8"):
+                file.write(f"{opening}{line}\n".encode())
+            else:
+                documents.write_whole(path.resolve(), f"{text}{opening}{line}\n".encode())
     except OSError as error:  # the workload matters more than its record
         warnings.warn(f"opspec cannot write OPSPEC_RECORD, {path}: {error.strerror}.", stacklevel=2)
 
 
+def _check_is_record(path: Path, text: str) -> None:
+    """One good line is enough, since a mistake in an edited record is no reason to stop a workload."""
+    faults = []
+    for number, line in _lines(text):
+        try:
+            if not _is_cut_short(line):
+                _record(documents.parse(line, path, number))
+            return
+        except Error as error:
+            faults.append(error)
+    if faults:
+        raise Error(f"OPSPEC_RECORD names a file that is not a record, so it is left as it is. {faults[0]}")
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    lines = enumerate(text.replace("\ufeff", "").split("\n"), start=1)  # joined files have a mark in the middle
+    return [(number, line) for number, line in lines if line.strip()[:1] not in ("", "#")]
+
+
+def _is_cut_short(line: str) -> bool:
+    """Whether this is the first part of a line that `note` wrote, as a full disk leaves it."""
+    return _OPENING.startswith(line) or (line.startswith(_OPENING) and line.count("{") > line.count("}"))
+
+
 def read(path: Path) -> list[Record]:
-    lines = enumerate(documents.read_text(path).split("\n"), start=1)
-    entries = [documents.parse(line, path, number) for number, line in lines if line.strip()[:1] not in ("", "#")]
-    if not entries:
+    records = []
+    for number, line in _lines(documents.read_text(path)):
+        try:
+            records.append(_record(documents.parse(line, path, number)))
+        except Error:
+            if not _is_cut_short(line):
+                raise
+            warnings.warn(f"{path}:{number}: this line was cut short, and is passed over.", stacklevel=2)
+    if not records:
         raise Error(f"{path} records no calls. Run the workload with OPSPEC_RECORD={path}.")
-    return [_record(entry) for entry in entries]
+    return records
 
 
 def _record(entry: documents.Fields) -> Record:

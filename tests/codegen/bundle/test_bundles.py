@@ -214,7 +214,7 @@ def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path, name):
     ("arguments", "advice"),
     [
         (("selective_step", *ARCH), "--set STATE_DIM="),
-        (("ssd_step", *ARCH, "--set", "STATE_DIM=16", "--set", "HEAD_DIM=8"), "the limit is 500"),
+        (("ssd_step", *ARCH, "--set", "STATE_DIM=16", "--set", "HEAD_DIM=8", "--max-kernels", 50), "more than"),
         (("block_dequant", *ARCH, "--max-kernels", 5), "That is 9 kernels"),
         (("block_dequant",), "--arch sm_90a"),
         (("block_dequant", "--arch", "hopper"), "not an architecture"),

@@ -1,8 +1,10 @@
 import json
+import resource
 
 import numpy as np
 import pytest
 
+from opspec import Error
 from opspec.runtime.store import records
 from tests.commands import ROOT, build, command, copy_of_axpy, python
 
@@ -39,7 +41,7 @@ def test_another_architecture_gets_every_variant(tmp_path):
     assert built(bundle) == [("block_dequant", "sm_80", "f32", variant) for variant in variants]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_hand_edited_record_is_read_and_added_to(tmp_path, monkeypatch, encoding):
     record, (file, axpy) = tmp_path / "calls", copy_of_axpy(tmp_path / "ops")
     record.write_bytes(f"# café\r\n\r\n  {LINE.replace('f32', 'float32')} ".encode(encoding))
@@ -61,7 +63,7 @@ def test_a_hand_edited_record_is_read_and_added_to(tmp_path, monkeypatch, encodi
         (LINE.replace("f32", "f31"), "T cannot be 'f31'"),
         (LINE.replace('"T"', '"U"'), "nothing named U"),
         (LINE.replace("choices", "choice"), "no field 'choice'"),
-        (LINE.replace("sm_90a", "90"), "not an architecture"),
+        (LINE.replace("sm_90a", "hopper"), "not an architecture"),
         (LINE.replace('"op"', '"version": 2, "op"'), "Upgrade opspec"),
         ('{"op": "selective_step", "arch": "sm_80"}', "lacks STATE_DIM"),
     ],
@@ -76,3 +78,32 @@ def test_a_record_that_cannot_be_written_warns_and_the_call_goes_on(tmp_path, mo
     monkeypatch.setenv("OPSPEC_RECORD", str(tmp_path))
     with pytest.warns(UserWarning, match="cannot write OPSPEC_RECORD"):
         assert copy_of_axpy(tmp_path / "ops")[1](np.ones(1, "f4"), np.ones(1, "f4")) == 2
+
+
+@pytest.mark.parametrize("content", [b"#!/bin/sh\necho hi", b'{"op": "add", "path": "/a"}\n', bytes(range(256))])
+def test_a_file_that_is_not_a_record_is_left_alone(tmp_path, monkeypatch, content):
+    (tmp_path / "other").write_bytes(content)
+    monkeypatch.setenv("OPSPEC_RECORD", str(tmp_path / "other"))
+    with pytest.raises(Error, match="OPSPEC_RECORD names a file that is not a record"):
+        copy_of_axpy(tmp_path / "ops")[1](np.ones(1, "f4"), np.ones(1, "f4"))
+    assert (tmp_path / "other").read_bytes() == content
+
+
+@pytest.mark.parametrize("room", [3, 60])
+def test_a_disk_that_fills_while_recording_warns_and_the_whole_lines_build(tmp_path, monkeypatch, room):
+    record, (_, axpy), x = tmp_path / "calls", copy_of_axpy(tmp_path / "ops"), np.ones(1, "f4")
+    monkeypatch.setenv("OPSPEC_BACKEND", "sim")
+    axpy(x, x)
+    record.write_text(f"{LINE}\n")
+    monkeypatch.setenv("OPSPEC_RECORD", str(record))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="cannot write OPSPEC_RECORD"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (record.stat().st_size + room, limits[1]))
+        try:
+            axpy(x, x)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    axpy.specialize(BLOCK_DIM=256)(x, x)
+    status, printed = command("build", "--from", record, "--out", tmp_path / "bundle")
+    assert (status, f"Warning: {record}:2: this line was cut short" in printed) == (0, True)
+    assert [entry[0] for entry in built(tmp_path / "bundle")] == ["axpy", "block_dequant"]

@@ -150,15 +150,15 @@ def test_a_hand_written_file_is_read(file, encoding):
     ("old", "new", "complaint"),
     [
         ("20]},", "20]}", r":3: not JSON"),
-        ("[10, 20]", "10", r":3: the size N is 10, expected \[least, most\]"),
-        ('"sizes"', '"size"', ":3: there is no field 'size'"),
-        ('"sm_90"', "90", ':3: "arch" is 90, expected a string'),
-        ('"note"', '"op"', ":3: 'op' is given twice"),
-        ('"version": 1', '"version": 2', ":1: this is version 2"),
-        ("opspec-tuning", "other", ":1: this is not a tuning file"),
+        ("[10, 20]", "10", r", entry 2: the size N is 10, expected \[least, most\]"),
+        ('"sizes"', '"size"', ", entry 2: there is no field 'size'"),
+        ('"sm_90"', "90", ', entry 2: "arch" is 90, expected a string'),
+        ('"note"', '"op"', ": 'op' is given twice in .*sm_90"),
+        ('"version": 1', '"version": 2', ": this is version 2"),
+        ("opspec-tuning", "other", ": this is not a tuning file"),
     ],
 )
-def test_a_damaged_file_is_named_with_its_line_and_not_overwritten(file, old, new, complaint):
+def test_a_damaged_file_is_named_with_its_place_and_not_overwritten(file, old, new, complaint):
     file.write_text(BY_HAND.replace(old, new))
     for action in (lambda: chosen(10), lambda: tuning.save(file, tuning.Winner("a", "sm_80", 1, {}, {}, None, {}))):
         with pytest.raises(opspec.Error, match=rf"tuned\.json{complaint}"):
@@ -169,8 +169,21 @@ def test_a_damaged_file_is_named_with_its_line_and_not_overwritten(file, old, ne
 @pytest.mark.parametrize(("old", "new"), [(": 64", ": 65"), ("BLOCK_DIM", "TILE"), ('"N"', '"M"')])
 def test_an_entry_that_no_longer_fits_its_op_is_named_and_passed_over(file, old, new):
     file.write_text(BY_HAND.replace(old, new))
-    with pytest.warns(UserWarning, match=r"tuned\.json:3: this entry is not used"):
+    with pytest.warns(UserWarning, match=r"tuned\.json, entry 2: this entry is not used"):
         assert chosen(10) == ("even", 32)
+
+
+@pytest.mark.parametrize("name", ["INCREMENT", "incremnet"])
+def test_an_entry_for_a_misspelt_op_names_the_near_miss(file, name):
+    file.write_text(BY_HAND.replace("increment", name).replace(', "note": "café, ]"', ""))
+    with pytest.warns(UserWarning, match=f'entry 2: "{name}" is no op. Did you mean "increment"'):
+        assert chosen(10) == ("even", 32)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_was_tuned_for_an_op_of_a_similar_name_is_let_be(file):
+    file.write_text(BY_HAND.replace("increment", "increment2"))
+    assert chosen(10) == ("even", 32)
 
 
 @pytest.mark.parametrize("name", ["tune", "bench"])
