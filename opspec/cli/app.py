@@ -1,6 +1,8 @@
 """The `opspec` command. Exit status 0 is success, 1 a finding or a failure, and 2 a wrong call."""
 
+import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -35,8 +37,12 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a template's comment may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="opspec")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="opspec")
     except Error as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opspec.cli.console import AsJson, Targets, err, print_json
+from opspec.cli.console import AsJson, Targets, err, expanded, print_json
 from opspec.cli.workloads import Settings, Workload, workloads
 from opspec.codegen import tuning
 from opspec.codegen.lowering.choices import describe
@@ -27,7 +27,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Time each op's variants and Params on the GPU, and save the fastest that agrees with the reference."""
-    wanted, path = workloads(targets, sets), (out or settings.tuning_file()).expanduser()
+    wanted, path = workloads(targets, sets), expanded("--out", out) if out else settings.tuning_file()
     tuning.load(path)  # a damaged file is better found before the search
     gpu.current_ordinal()
     reports = [_tune(workload, path, as_json) for workload in wanted]

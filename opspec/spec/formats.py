@@ -39,7 +39,7 @@ class Format:
         array = np.asarray(values)
         if array.dtype == self.numpy:
             return array
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             if self.kind == "float" and self.size == 1:
                 array = np.clip(array if array.dtype == np.float32 else array.astype(np.float64), self.min, self.max)
             return array.astype(self.numpy)

@@ -1,6 +1,7 @@
 """What a run of cases found."""
 
 import dataclasses
+import keyword
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +48,9 @@ def _import_line(op: Operation) -> str:
     parts = op.__module__.split(".") if "." in op.__module__ else [path.stem]
     root = path.parents[min(len(parts) - (path.stem != "__init__"), len(path.parents) - 1)]
     search = "" if root == Path.cwd() else f"import sys; sys.path.append({str(root)!r})\n"
-    return f"{search}from {'.'.join(parts)} import {op.__name__}"
+    if all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
+        return f"{search}from {'.'.join(parts)} import {op.__name__}"
+    return f"{search}import runpy; {op.__name__} = runpy.run_path({str(path)!r})[{op.__name__!r}]"
 
 
 @dataclass

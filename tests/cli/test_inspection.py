@@ -1,11 +1,14 @@
 """`opspec list`, `show`, `cache` and `doctor`."""
 
+import io
 import json
+import sys
 
 import pytest
 
 from opspec import ops
 from opspec.cli.app import main
+from tests.commands import copy_of_axpy
 
 AXPY = "examples/axpy/axpy.py"
 
@@ -52,11 +55,34 @@ def test_show_gives_the_declaration_the_listings_and_the_resources(opspec):
         (["show", AXPY, "--set", "T=f64"], "It can be: f32, f16, bf16"),
         (["show", AXPY, "--set", "Q=1"], "nothing named Q"),
         (["show", AXPY, "--arch", "hopper"], "is not an architecture"),
-        (["show", AXPY, "--arch", "sm_120a"], "as sm_120, not as sm_120a"),
+        (["show", AXPY, "--arch", "sm_80a"], "is built for as sm_80"),
+        (["build", AXPY, "--arch", "90", "--out", "~nobody-here/x"], "no home folder for ~nobody-here"),
+        (["build", "--from", "~nobody-here/x", "--out", "x"], "no home folder for ~nobody-here"),
+        (["tune", AXPY, "--out", "~nobody-here/x"], "no home folder for ~nobody-here"),
     ],
 )
 def test_a_wrong_call_exits_with_2(opspec, arguments, words):
     assert words in opspec(*arguments, status=2)
+
+
+@pytest.mark.parametrize("arch", ["SM_90", "90", "9.0", "sm90a"])
+def test_every_command_reads_an_architecture_as_people_write_it(opspec, tmp_path, monkeypatch, arch):
+    narrowed = (AXPY, "--arch", arch, "--set", "T=f32", "--json")
+    assert opspec("show", *narrowed)[0]["specialisation"].endswith("on sm_90a")
+    assert opspec("build", *narrowed, "--out", str(tmp_path / "bundle"))["architectures"] == ["sm_90a"]
+    if arch == "9.0":
+        assert opspec("check", *narrowed, "--backend", "sim")[0]["arch"] == "sm_90a"
+        assert opspec("fuzz", *narrowed, "--backend", "sim", "--examples", "1")[0]["arch"] == "sm_90a"
+
+
+def test_show_prints_a_comment_that_the_terminal_cannot_encode(tmp_path, monkeypatch):
+    file, _ = copy_of_axpy(tmp_path / "ops")
+    template = file.with_name("axpy.cu.j2")
+    template.write_text(f"// größer\n{template.read_text()}", "utf-8")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    with pytest.raises(SystemExit, match="0"):
+        main(["show", str(file), "--cuda"])
+    assert rb"// gr\xf6\xdfer" in terminal.buffer.getvalue()
 
 
 def test_the_cache_is_shown_listed_and_cleared(opspec):
