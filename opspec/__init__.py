@@ -2,7 +2,7 @@
 
 from opspec.errors import ArgumentError, CompileError, DeviceError, Error, KernelFault, SpecError
 from opspec.operation import Operation, op
-from opspec.spec.accuracy import Exact, Sensitivity, Within
+from opspec.spec.accuracy import Exact, Predicate, Sensitivity, Within
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.domains import Indices, Offsets, Values
 from opspec.spec.expr import ceil_div, maximum, minimum, where
@@ -33,6 +33,7 @@ __all__ = [
     "Offsets",
     "Operation",
     "Param",
+    "Predicate",
     "Scalar",
     "Seed",
     "Sensitivity",

@@ -181,6 +181,7 @@ def op(
     example: Mapping[str, int] | None = None,
     backward: Operation | None = None,
     saved: Mapping[str, Tensor] | None = None,
+    arrays: str = "numpy",
 ) -> Callable[[Callable[P, Any]], Operation[P]]:
     """Declare an op above its NumPy reference.
 
@@ -191,6 +192,7 @@ def op(
     compare: how close results must be to the reference, for all of them or by name.
     flops, bytes_moved: the least work of a call, for reports. example: typical values of the Dims.
     backward: the op that computes its gradients. saved: arrays that it writes only for that op.
+    arrays: what the reference is written in, and gets its arrays as: "numpy" or "torch".
     """
     declared = locals().copy()
     return lambda reference: Operation(declare(reference, **declared))

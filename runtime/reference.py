@@ -1,5 +1,7 @@
-"""Run an op's NumPy reference on a checked call."""
+"""Run an op's reference, which is written in NumPy or torch, on a checked call."""
 
+import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +14,11 @@ from opspec.runtime.call.checks import Call
 from opspec.runtime.call.packing import fresh_key
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import download, upload
-from opspec.spec import compare
-from opspec.spec.accuracy import Sensitivity, Within
 from opspec.spec.arguments import Scalar, Seed, Tensor
+from opspec.spec.callbacks import copies
+from opspec.spec.formats import find_format
 from opspec.spec.symbols import Dim, DType
+from opspec.spec.tracing import Hook, rebound, traced, tracing
 
 
 def reference_arguments(call: Call) -> dict[str, Any]:
@@ -43,26 +46,63 @@ def _host_copy(view: View, stream: int) -> np.ndarray:
     return np.array(view.numpy() if view.device == HOST else download(gpu.get(view.device), view, stream), order="C")
 
 
-def evaluate_reference(call: Call, arguments: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return each output unrounded, and each in-place input as the reference left it. `arguments` is not changed."""
-    op = call.op
-    changed = {name: arguments[name].copy() for name in call.written if name in op.tensors}
-    args, kwargs = op.as_passed({**arguments, **changed})
-    with np.errstate(all="ignore"):
-        returned = op.reference(*args, **kwargs)
+def evaluate_reference(
+    call: Call, arguments: Mapping[str, Any], hook: Hook | None = None
+) -> dict[str, np.ndarray] | None:
+    """Return each output unrounded, and each in-place input as the reference left it; or None if there is no reference.
+
+    The reference gets copies of the arrays. With a hook, it is traced.
+    """
+    op, passed = call.op, copies(arguments)
+    if op.arrays == "torch" or hook:
+        passed = {name: (_to_torch if op.arrays == "torch" else traced)(value) for name, value in passed.items()}
+    args, kwargs = op.as_passed(passed)
+    with np.errstate(all="ignore"), tracing(hook) if hook else contextlib.nullcontext():
+        returned = (rebound(op.reference) if hook else op.reference)(*args, **kwargs)
+    if returned is NotImplemented:
+        return None
     results = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
-    if len(results) != len(op.outputs):
-        raise SpecError(f"{op.name}: the reference returned {len(results)} values for the outputs {list(op.outputs)}.")
-    outputs = {name: np.asarray(result) for name, result in zip(op.outputs, results, strict=True)}
-    for name, output in outputs.items():
-        if output.shape != (declared := call.match.outputs[name].shape):
-            raise SpecError(f"{op.name}: the reference's {name} has shape {output.shape}, but {declared} is declared.")
-    return outputs | changed
+    declared = [name for name in (op.written or op).outputs if name not in op.saved]
+    if len(results) != len(declared):
+        raise SpecError(f"{op.name}: the reference returned {len(results)} values for the outputs {declared}.")
+    outputs = {}
+    for name, result in zip(declared, results, strict=True):
+        if name in op.outputs:
+            shape = call.match.outputs[name].shape
+            outputs[name] = np.zeros(shape) if result is None and 0 in shape else _to_numpy(result)
+            if (got := outputs[name].shape) != shape:
+                raise SpecError(f"{op.name}: the reference's {name} has shape {got}, but {shape} is declared.")
+    return outputs | {name: _to_numpy(passed[name]) for name in call.written if name in op.tensors}
+
+
+def _to_torch(value: Any) -> Any:
+    import torch
+
+    if isinstance(value, np.ndarray):  # by its bits, since torch does not read NumPy's narrow floats
+        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_to_torch(value.dtype))
+    if isinstance(value, np.dtype):
+        return getattr(torch, value.name)
+    if isinstance(value, tuple):
+        return tuple(map(_to_torch, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _to_numpy(result: Any) -> np.ndarray:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(result, torch.Tensor):
+        return np.asarray(result)
+    format = find_format(result.dtype)
+    if format is None:
+        raise SpecError(f"The reference returned a tensor of {result.dtype}, which is not one of opspec's dtypes.")
+    bits = result.detach().cpu().view(getattr(torch, f"int{8 * format.size}"))
+    return bits.numpy().view(format.numpy)
 
 
 def run_reference(call: Call) -> dict[str, np.ndarray]:
     """Return the outputs, rounded to their dtypes, and update in-place arguments as the op would."""
     results = evaluate_reference(call, reference_arguments(call))
+    if results is None:
+        raise SpecError(f"{call.op.name} has no reference: its function returns NotImplemented.")
     for name in call.written:
         view = call.views[name][0]
         if view.device == HOST:
@@ -70,19 +110,3 @@ def run_reference(call: Call) -> dict[str, np.ndarray]:
         else:
             upload(gpu.get(view.device), view, results[name], call.stream)
     return {name: output.format.round(results[name]) for name, output in call.match.outputs.items()}
-
-
-def expectations(call: Call, axis_cap: float = np.inf) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
-    """The reference's results, and each element's bound, or None for equal bits."""
-    arguments: dict[str, Any] = reference_arguments(call)
-    expected = evaluate_reference(call, arguments)
-    sensitivities = compare.Sensitivities(lambda moved: evaluate_reference(call, moved), arguments)
-    bounds: dict[str, np.ndarray | None] = dict.fromkeys(expected)
-    for name, result in expected.items():
-        accuracy, format = call.op.compare[name], call.views[name][0].format
-        if isinstance(accuracy, Within):
-            bounds[name] = compare.declared_bound(accuracy, result, format, arguments)
-        elif isinstance(accuracy, Sensitivity) and format.kind == "float":
-            precision = format_of(accuracy.precision, call.match.choices)
-            bounds[name] = sensitivities.bound(name, result, format, precision, axis_cap)
-    return expected, bounds

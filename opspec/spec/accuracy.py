@@ -17,7 +17,7 @@ class Exact:
 
 @dataclass(frozen=True, eq=False)
 class Within:
-    """Each element is within `atol + rtol * |expected| + bound(expected, **arguments)`, plus the output's own rounding.
+    """Each element is within `atol + rtol * |expected| + bound(expected, **arguments)`, plus half a step of its dtype.
 
     `rtol` and `atol` are numbers, or a number per output dtype. `bound` gets the unrounded expected array and the
     reference's arguments by name (in-place ones as they were before the call), and returns a number or an array.
@@ -39,7 +39,7 @@ class Within:
 
 @dataclass(frozen=True, eq=False)
 class Sensitivity:
-    """The default for floats: each element's bound follows from how far rounding the inputs would move it.
+    """The default for floats: each element's bound follows from how far rounding would move it.
 
     `precision` is the format that the kernel keeps intermediate values in.
     """
@@ -50,4 +50,20 @@ class Sensitivity:
         object.__setattr__(self, "precision", as_dtype(self.precision))
 
 
-Accuracy: TypeAlias = Exact | Within | Sensitivity
+@dataclass(frozen=True, eq=False)
+class Predicate:
+    """For a result that has several right answers: `check(got, expected, ...)` says whether `got` is one of them.
+
+    `expected` is the reference's answer, or None if the op has no reference. Further parameters are filled by name:
+    the op's arguments as they were before the call, its Dims, and the kernel's other outputs. It returns a bool, or an
+    array of them that must all be true.
+    """
+
+    check: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.check):
+            raise SpecError(f"Predicate takes a function of (got, expected, ...), got {self.check!r}.")
+
+
+Accuracy: TypeAlias = Exact | Within | Sensitivity | Predicate

@@ -1,9 +1,9 @@
 """The kinds of argument that an op can declare."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opspec.errors import SpecError
 from opspec.spec.domains import Domain, Values
@@ -31,6 +31,8 @@ class Tensor:
     fill: an output or scratch array starts with this value in every element.
     strides: an output's strides in elements, one for each axis, if it is not to be dense and row-major.
     values: what the fuzzer may put into it.
+    unused: a function of the arguments and Dims that it names, which returns a mask. The op does not depend on those
+        elements of an input, and need not write those of an output, whose function may also name the other results.
     """
 
     dtype: Format | DType
@@ -42,6 +44,7 @@ class Tensor:
     fill: float | None
     declared_strides: tuple[Size, ...] | None
     values: Domain | None
+    unused: Callable[..., Any] | None
 
     def __init__(
         self,
@@ -54,10 +57,11 @@ class Tensor:
         fill: float | None = None,
         strides: Sequence[Size] | None = None,
         values: Domain | None = None,
+        unused: Callable[..., Any] | None = None,
     ) -> None:
         axes = tuple(axis if isinstance(axis, Maybe) else as_size(axis) for axis in shape)
         _assign(self, dtype=as_dtype(dtype), shape=axes, optional=optional, inplace=inplace)
-        _assign(self, strided=strided, flat=flat, fill=fill, values=values)
+        _assign(self, strided=strided, flat=flat, fill=fill, values=values, unused=unused)
         if strides is not None and not (isinstance(strides, tuple | list) and len(strides) == len(axes)):
             raise SpecError(f"{self}: strides takes one size for each of its {len(axes)} axes, got {strides!r}.")
         _assign(self, declared_strides=None if strides is None else tuple(map(as_size, strides)))
@@ -77,6 +81,8 @@ class Tensor:
             )
         if not isinstance(values, Domain | None):
             raise SpecError(f"{self}: values must be Values, Indices or Offsets, got {values!r}.")
+        if unused is not None and not callable(unused):
+            raise SpecError(f"{self}: unused must be a function that returns a mask, got {unused!r}.")
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(repr, self.shape))}]"

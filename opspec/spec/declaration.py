@@ -33,6 +33,7 @@ class Declaration:
     # The rest of `requires`: conditions on the architecture, and on addresses, which a copy can make true.
     requires_arch: tuple[tuple[Size, str], ...] = ()
     requires_aligned: tuple[tuple[Size, str], ...] = ()
+    arrays: str = "numpy"  # what the reference takes: "numpy" or "torch"
     backward: "Declaration | None" = None
     saved: Mapping[str, Tensor] = field(default_factory=dict)  # what it writes for the backward alone
     written: "Declaration | None" = None  # of a form (see forms.py): the op as declared, with its optional outputs

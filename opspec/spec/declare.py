@@ -35,6 +35,7 @@ def declare(
     example: Mapping[str, int] | None,
     backward: object = None,
     saved: Mapping[str, Tensor] | None = None,
+    arrays: str = "numpy",
 ) -> Declaration:
     if not inspect.isfunction(reference):
         raise SpecError(f"@op goes above a plain Python function, not {reference!r}.")
@@ -45,6 +46,8 @@ def declare(
         for name, value in (("params", params), ("requires", requires)):
             if not isinstance(value, list | tuple):
                 raise SpecError(f"{name} must be a list, got {value!r}.")
+        if arrays not in ("numpy", "torch"):
+            raise SpecError(f'arrays must be "numpy" or "torch", got {arrays!r}.')
         if not isinstance(example, Mapping | None) or not all(type(n) is int for n in (example or {}).values()):
             raise SpecError(f"example must be a dict from the names of Dims to integers, got {example!r}.")
         required = _sorted_requirements(requires)
@@ -68,6 +71,7 @@ def declare(
             example=dict(example or {}),
             backward=_backward(backward),
             saved=dict(saved or {}),
+            arrays=arrays,
         )
         declaration = form(written, outputs)
         for each in dict.fromkeys((declaration, saving(declaration))):
@@ -184,7 +188,7 @@ def _accuracies(
         if name not in written:
             raise SpecError(f"compare names {name}, which is neither an output nor an in-place input.")
         if not isinstance(accuracy, Accuracy):
-            raise SpecError(f"compare takes Exact(), Within(...) or Sensitivity(...), got {accuracy!r}.")
+            raise SpecError(f"compare takes Exact(), Within, Sensitivity or Predicate, got {accuracy!r}.")
     return {name: stated.get(name) or _default_accuracy(tensor) for name, tensor in written.items()}
 
 

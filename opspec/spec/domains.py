@@ -11,11 +11,14 @@ import numpy as np
 from opspec.errors import SpecError
 from opspec.spec.expr import Size
 
+_USUAL_SCALES = (0.01, 100.0)
+
 
 @dataclass(frozen=True, eq=False)
 class Values:
     """Numbers from `low` to `high`, both included, at magnitudes within `scales`.
 
+    Unless `scales` or both ends are stated, some cases go far beyond the usual magnitudes.
     `special` adds NaN, infinities, subnormals and the dtype's extremes, as far as they lie in range (NaN always does).
     `shape(array, rng, sizes)` may rework the drawn array, to make it symmetric for instance; it returns the new one.
     """
@@ -23,7 +26,7 @@ class Values:
     low: float | None = None
     high: float | None = None
     _: KW_ONLY
-    scales: tuple[float, float] = (0.01, 100.0)
+    scales: tuple[float, float] = _USUAL_SCALES
     special: bool = False
     shape: Callable[[np.ndarray, np.random.Generator, Mapping[str, int]], np.ndarray] | None = None
 
@@ -34,6 +37,14 @@ class Values:
             raise SpecError(f"Values({self.low}, {self.high}) is empty.")
         if not 0 < self.scales[0] <= self.scales[1]:
             raise SpecError(f"Values: scales must be positive and in order, got {self.scales}.")
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.low is not None and self.high is not None
+
+    @property
+    def may_be_large(self) -> bool:
+        return self.scales is _USUAL_SCALES and not self.is_bounded
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ def describe_argument(kind: Argument) -> str:
         traits = {
             "or a list of its items": isinstance(kind, TensorList),
             "or flat": kind.flat,
+            "partly unused": kind.unused is not None,
             "updated in place": kind.inplace,
             "strided without a copy": kind.strided,
             f"starts as {kind.fill}": kind.fill is not None,

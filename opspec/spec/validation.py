@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from opspec.errors import SpecError
+from opspec.spec.accuracy import Predicate
 from opspec.spec.arguments import Flag, Scalar, Tensor, TensorList
+from opspec.spec.callbacks import check_names
 from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Expr, Size, symbols
 from opspec.spec.formats import FORMATS
@@ -45,11 +47,24 @@ def validate(op: Declaration) -> None:
     _check_facts(op.expressions(), _compiled_in(op) | _known_at_launch(op), "this op")
     _check_facts(placed, _compiled_in(op) | _known_at_launch(op) - {"SM_COUNT", *_strides(op)}, "requires")
     _check_variants(op)
+    _check_callbacks(op)
     for name, value in op.example.items():
         if name not in op.dims:
             raise SpecError(f"example names {name!r}, which is not one of its Dims ({', '.join(op.dims)}).")
         if objection := op.dims[name].objection(value):
             raise SpecError(f"example: {name} must be {objection}, got {value}.")
+
+
+def _check_callbacks(op: Declaration) -> None:
+    known = [*op.inputs, *op.dims]
+    for name, tensor in {**op.tensors, **op.outputs}.items():
+        if tensor.unused is not None:
+            check_names(f"unused of {name}", tensor.unused, [*known, *op.outputs] if name in op.outputs else known)
+    for name, accuracy in op.compare.items():
+        if isinstance(accuracy, Predicate):
+            check_names(f"the predicate of {name}", accuracy.check, [*known, *op.outputs], leading=2)
+    for name in (name for variant in op.variants for name, tensor in variant.scratch.items() if tensor.unused):
+        raise SpecError(f"scratch {name}: unused is for inputs and outputs.")
 
 
 def _check_identifier(name: object, what: str) -> None:

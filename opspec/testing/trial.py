@@ -19,7 +19,7 @@ from opspec.runtime.call.host_calls import Backend, Simulator
 from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import Staging
-from opspec.runtime.reference import expectations
+from opspec.runtime.oracle import Oracle
 from opspec.spec import compare
 from opspec.testing.cases import Case
 
@@ -133,20 +133,23 @@ class _Trial:
         backends = self.backends(call)
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # such as NumPy's on an empty mean
-                expected, bounds = expectations(call)
+                oracle: Oracle | None = Oracle(call)
         except Exception as error:  # it is the user's code
             if 0 not in call.match.sizes.values() or not isinstance(error, ValueError | IndexError | ZeroDivisionError):
                 return Finding("reference", _explain(call, error))
-            expected, bounds, self.outcome.compared = {}, {}, False  # NumPy has no maximum of nothing, for instance
+            oracle, self.outcome.compared = None, False  # NumPy has no maximum of nothing, for instance
         results: list[compare.Results] = []
+        bounds = {}
         for backend in backends:
             call = self.call() if results else call
             host_calls.run(call, self.op._runner.selector, backend)
-            results.append({name: np.array(call.views[name][0].numpy()) for name in expected})
-            for name, got in results[-1].items():
-                if mismatch := self.judge(call, name, got, expected[name], bounds[name]):
-                    where = "On the GPU, " if self.venue.backend == "both" and isinstance(backend, Staging) else ""
-                    return Finding("mismatch", where + mismatch.describe(name))
+            results.append({name: np.array(call.views[name][0].numpy()) for name in call.written if oracle})
+            if oracle:
+                judgement = oracle.judge(results[-1])
+                self.outcome.error = max(self.outcome.error, judgement.error)
+                bounds = {name: judgement.bounds.get(name) for name in results[-1]}
+                if judgement.objection:
+                    return Finding("mismatch", judgement.objection)
         return self.agreement(call, results[0], results[1], bounds) if self.venue.backend == "both" else None
 
     def run_rolled(self) -> None:
@@ -171,16 +174,6 @@ class _Trial:
         if isinstance(first, Staging):  # whatever is left unwritten cannot be right under both poisons
             found += [first, dataclasses.replace(first, poison=_SECOND_POISON)]
         return found
-
-    def judge(
-        self, call: Call, name: str, got: np.ndarray, expected: np.ndarray, bound: np.ndarray | None
-    ) -> compare.Mismatch | None:
-        format = call.views[name][0].format
-        if bound is None:
-            return compare.compare_bits(got, format.round(expected))
-        mismatch, share = compare.compare_within(got, expected, bound, format)
-        self.outcome.error = max(self.outcome.error, share)
-        return mismatch
 
     def agreement(
         self, call: Call, simulated: compare.Results, real: compare.Results, bounds: Mapping[str, np.ndarray | None]

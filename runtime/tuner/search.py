@@ -21,10 +21,9 @@ from opspec.runtime import settings
 from opspec.runtime.call.packing import measure
 from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import Runner
-from opspec.runtime.reference import expectations
+from opspec.runtime.oracle import Oracle
 from opspec.runtime.store import registry
 from opspec.runtime.tuner.workbench import Workbench
-from opspec.spec import compare
 from opspec.spec.kernels import Variant
 
 _EXHAUSTIVE = 32  # a variant with more combinations is searched one Param at a time
@@ -72,7 +71,7 @@ class Search:
     def __init__(self, bench: Workbench, narrowed: Mapping[str, Sequence[Choice]]) -> None:
         self.bench, self.op, self.narrowed = bench, bench.call.op, narrowed
         self.choices, self.values = bench.call.match.choices, bench.call.values | {"SM_COUNT": bench.sm_count}
-        self.expected, self.bounds = expectations(bench.call, _AXIS_CAP)
+        self.oracle = Oracle(bench.call, _AXIS_CAP)
         self.tried: dict[str, Candidate] = {}
         self._verdicts: dict[bytes, str | None] = {}
 
@@ -160,19 +159,8 @@ class Search:
         for result in results.values():
             digest.update(np.ascontiguousarray(result).reshape(-1).view(np.uint8).data)
         if digest.digest() not in self._verdicts:
-            self._verdicts[digest.digest()] = self._mismatch(results)
+            self._verdicts[digest.digest()] = self.oracle.judge(results).objection
         return self._verdicts[digest.digest()]
-
-    def _mismatch(self, results: Mapping[str, np.ndarray]) -> str | None:
-        for name, got in results.items():
-            expected, bound, format = self.expected[name], self.bounds[name], self.bench.call.views[name][0].format
-            if bound is None:
-                mismatch = compare.compare_bits(got, format.round(expected))
-            else:
-                mismatch, _ = compare.compare_within(got, expected, bound, format)
-            if mismatch:
-                return mismatch.describe(name)
-        return None
 
     def _rematch(self, best: Candidate, default: Candidate) -> tuple[Candidate, Candidate]:
         """The least of many noisy times is too low. The default stays unless it loses again, by more than noise."""

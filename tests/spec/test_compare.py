@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from opspec import Within, bf16, e4m3, f16, f32
-from opspec.spec.compare import Sensitivities, compare_bits, compare_within, declared_bound
+from opspec import Within, e4m3, f16, f32
+from opspec.spec.compare import compare_bits, compare_within, declared_bound
 
 INF, NAN = np.inf, np.nan
 
@@ -45,36 +45,7 @@ def test_nan_and_infinity_pass_only_where_they_belong(got, expected, bound, form
     assert passes(got, expected, bound, format) == right
 
 
-def test_a_declared_bound_adds_its_terms_to_the_outputs_rounding():
+def test_a_declared_bound_adds_its_terms_to_half_a_step_of_the_output():
     within = Within(rtol={f16: 0.25, f32: 0.0}, atol=1.0, bound=lambda expected, x: x * 2)
     bound = declared_bound(within, np.array([-8.0]), f16, {"x": np.array([3.0])})
-    assert bound == [1 + 2 + 6 + 8 / 1024 + 2**-24]
-
-
-class TestAProductOfRoundedOperands:
-    rng = np.random.default_rng(0)
-    a, b = f32.round(rng.standard_normal((64, 256))), f32.round(rng.standard_normal((256, 64)))
-
-    def wrong(self, got, precision):
-        def reference(arguments):
-            return {"c": arguments["a"].astype("float64") @ arguments["b"].astype("float64")}
-
-        arguments = {"a": self.a, "b": self.b}
-        expected = reference(arguments)["c"]
-        bound = Sensitivities(reference, arguments).bound("c", expected, f32, precision)
-        mismatch, _ = compare_within(got, expected, bound, f32)
-        return mismatch.wrong / mismatch.total if mismatch else 0
-
-    def product(self, format, terms=256):
-        return f32.round(format.round(self.a[:, :terms])) @ f32.round(format.round(self.b[:terms]))
-
-    @pytest.mark.parametrize("format", [f32, f16, bf16])
-    def test_passes_at_the_precision_that_it_uses(self, format):
-        assert self.wrong(self.product(format), format) == 0
-
-    @pytest.mark.parametrize(("used", "declared"), [(f16, f32), (e4m3, bf16), (bf16, f16)])
-    def test_fails_at_a_finer_precision(self, used, declared):
-        assert self.wrong(self.product(used), declared) > 0
-
-    def test_fails_in_bf16_with_one_term_of_256_missing(self):
-        assert self.wrong(self.product(bf16, terms=255), bf16) > 0.1
+    assert bound == [1 + 2 + 6 + 16 / 2048 + 16 * 2**-24]

@@ -1,0 +1,119 @@
+"""Hooks for a traced reference, which make its f64 steps behave as a kernel's: they round, underflow and overflow."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from opspec.spec.tracing import Step
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The steps that round, by what the error is relative to. Any other, such as `maximum` or `floor`, is exact.
+_TO_RESULT = _names("""multiply mul rmul imul divide div truediv rtruediv itruediv reciprocal power pow rpow square
+    sqrt rsqrt cbrt exp exp2 hypot matmul mm bmm linear einsum dot softmax arctan arctan2 arcsin arccos cosh""")
+_TO_OPERANDS = _names("add radd iadd subtract sub rsub isub")
+_TO_RUNNING_SUM = _names("sum mean cumsum")
+# Kernels compute these from a sum that has a 1 in it, as `logf(1 + x)`, so a result near 0 has an absolute error.
+_TO_ONE = _names("""log log2 log10 log1p expm1 logaddexp logaddexp2 logsumexp log_softmax tanh sinh sin cos tan
+    arcsinh arccosh arctanh asinh acosh atanh erf erfc ndtr expit log_expit sigmoid log_sigmoid softplus elu selu celu
+    cross_entropy binary_cross_entropy_with_logits""")
+_TO_FIRST_OPERAND = _names("logistic gelu silu mish")  # x times a factor of that kind
+_ROUNDING = _TO_RESULT | _TO_OPERANDS | _TO_RUNNING_SUM | _TO_ONE | _TO_FIRST_OPERAND
+_WRAPPING = _names("add subtract multiply matmul square power negative absolute left_shift")
+
+_POOL = 1 << 16
+
+
+@functools.cache
+def _pool() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(2 * _POOL)
+
+
+def gaussians(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Cut from a pool, since drawing them would take longer than the reference."""
+    count = math.prod(shape)
+    runs = [_pool()[start : start + min(count, _POOL)] for start in rng.integers(_POOL, size=count // _POOL + 1)]
+    return (runs[0] if len(runs) == 1 else np.concatenate(runs)[:count]).reshape(shape)
+
+
+def _is_wide_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.itemsize >= 4
+
+
+def _numbers(step: Step) -> list[np.ndarray]:
+    arrays = (np.asarray(value) for value in step.operands if isinstance(value, np.ndarray | np.generic | int | float))
+    return [array for array in arrays if array.dtype.kind in "fiu"]
+
+
+def _is_short(array: np.ndarray) -> bool:
+    """Whether every element has at most 20 significant bits, as indices and their halves do."""
+    parts = (array.flat[-1:], array)  # the last element usually settles it
+    return not any((np.asarray(part, np.float64).view(np.uint64) & np.uint64(2**33 - 1)).any() for part in parts)
+
+
+class Rounding:
+    """Adds a Gaussian error of relative size `unit` to each step that rounds."""
+
+    def __init__(self, unit: float, rng: np.random.Generator) -> None:
+        self.unit, self.rng = unit, rng
+
+    def __call__(self, step: Step, result: np.ndarray) -> np.ndarray:
+        if step.name not in _ROUNDING or not _is_wide_float(result) or not result.size:
+            return result
+        operands = _numbers(step)
+        if _is_short(result) and all(map(_is_short, operands)):
+            return result
+        moved = result + self.unit * self._scale(step, operands, result) * gaussians(result.shape, self.rng)
+        return np.where(np.isfinite(result), moved, result)
+
+    def _scale(self, step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
+        size = np.abs(result)
+        if step.name in _TO_RUNNING_SUM or (step.name == "add" and step.method == "reduce"):
+            return size * max(1.0, math.sqrt(operands[0].size / result.size) / 4) if operands else size
+        if step.name in _TO_ONE:
+            return size + 1
+        if step.method == "__call__" and step.name in _TO_OPERANDS | _TO_FIRST_OPERAND:
+            for operand in operands[: 1 if step.name in _TO_FIRST_OPERAND else 2]:
+                size = np.maximum(size, np.abs(operand, dtype=np.float64))
+        return size
+
+
+class Underflow:
+    """Adds a Gaussian error of size `tiny` to each step that rounds."""
+
+    def __init__(self, tiny: float, rng: np.random.Generator) -> None:
+        self.tiny, self.rng = tiny, rng
+
+    def __call__(self, step: Step, result: np.ndarray) -> np.ndarray:
+        return self.disturb(result) if step.name in _ROUNDING and _is_wide_float(result) else result
+
+    def disturb(self, array: np.ndarray) -> np.ndarray:
+        return array + np.minimum(np.abs(array), self.tiny) * gaussians(array.shape, self.rng)
+
+
+class Overflow:
+    """Turns each float beyond `limit` into NaN, which then marks what depends on it. Notes an integer that wraps."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.wrapped = limit, False
+
+    def __call__(self, step: Step, result: np.ndarray) -> np.ndarray:
+        if result.dtype.kind in "iu" and result.size:
+            exact, limits = self._unwrapped(step), np.iinfo(result.dtype)
+            self.wrapped |= exact is not None and not ((exact >= limits.min) & (exact < limits.max + 1)).all()
+        if step.name not in _ROUNDING or not _is_wide_float(result):
+            return result
+        return np.where(np.isfinite(result) & (np.abs(result) > self.limit), np.nan, result)
+
+    def _unwrapped(self, step: Step) -> np.ndarray | None:
+        if step.name == "astype":
+            return np.trunc(np.asarray(step.operands[0], np.float64))
+        if step.name not in _WRAPPING or step.again is None or step.method in ("at", "reduceat"):
+            return None
+        wide = [np.asarray(operand, np.float64) for operand in step.operands]
+        return np.asarray(wide[0] * 2 ** wide[1] if step.name == "left_shift" else step.again(*wide, dtype=np.float64))

@@ -1,0 +1,151 @@
+"""Run a reference so that each intermediate result passes through a hook, which may change it.
+
+The default bound uses this to round every step as a kernel would, and to find steps that overflow. NumPy is traced
+through an ndarray subclass, and torch through a function mode. A step that neither sees is left as it is.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Step:
+    """name: the function's, as NumPy or torch has it. method: a ufunc's, such as `reduce`."""
+
+    name: str
+    operands: Sequence[Any]
+    method: str = "__call__"
+    again: Callable[..., Any] | None = None  # repeats the step on other operands
+
+
+Hook = Callable[[Step, np.ndarray], np.ndarray]
+
+_hook: ContextVar[Hook] = ContextVar("hook")
+_LIBRARIES = ("numpy", "scipy")
+
+
+def _plain(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, Traced) else value
+
+
+def traced(value: Any) -> Any:
+    """Integer scalars stay as they are, since references use them as indices and keys."""
+    if type(value) is tuple:
+        return tuple(map(traced, value))
+    if type(value) is np.ndarray or isinstance(value, np.floating):
+        return np.asarray(value).view(Traced)
+    return value
+
+
+def _hooked(step: Step, result: Any) -> Any:
+    if (hook := _hook.get(None)) is None or not isinstance(result, np.ndarray | np.generic):
+        return result
+    array = np.asarray(result)
+    changed = hook(step, array)
+    return result if changed is array else np.asarray(changed, array.dtype)
+
+
+class Traced(np.ndarray):
+    """`made_by` names the step that gave the array, with `1 + exp(...)` told apart."""
+
+    made_by = ""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        out, operands = options.pop("out", None), [_plain(value) for value in inputs]
+        function = functools.partial(getattr(ufunc, method), **{name: _plain(v) for name, v in options.items()})
+        name, makers = ufunc.__name__, [getattr(value, "made_by", "") for value in inputs]
+        step = Step("logistic" if name == "divide" and makers[-1] == "1 + exp" else name, operands, method, function)
+        if out is not None:
+            function(*operands, out=tuple(map(_plain, out)))
+            if ufunc.nout == 1 and (changed := _hooked(step, plain := _plain(out[0]))) is not plain:
+                plain[...] = changed
+            return out[0] if len(out) == 1 else out
+        result = traced(_hooked(step, function(*operands)))
+        if isinstance(result, Traced):
+            result.made_by = "1 + exp" if name == "add" and "exp" in makers else name
+        return result
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        return traced(super().__array_function__(function, types, args, kwargs))
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        plain = _plain(self)
+        return traced(_hooked(Step("astype", [plain]), plain.astype(*args, **kwargs)))
+
+
+class _Library:
+    """Stands in for NumPy or SciPy, so that `np.asarray(x)` and `np.zeros(n)` give traced arrays too."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, found := _stand_in(getattr(self._module, name)))
+        return found
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, ModuleType):
+        return _Library(value) if value.__name__.split(".")[0] in _LIBRARIES else value
+    origin = str(getattr(value, "__module__", "")).split(".")[0]
+    if origin not in _LIBRARIES or not callable(value) or isinstance(value, type | np.ufunc):
+        return value
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return traced(_hooked(Step(getattr(value, "__name__", ""), [*map(_plain, args)]), value(*args, **kwargs)))
+
+    return call
+
+
+def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of the function in which it, and the helpers in its module, see the stand-ins for NumPy and SciPy."""
+    original, namespace = function.__globals__, dict[str, Any]()
+
+    def copy(helper: Any) -> FunctionType:
+        twin = FunctionType(helper.__code__, namespace, helper.__name__, helper.__defaults__, helper.__closure__)
+        twin.__kwdefaults__ = helper.__kwdefaults__
+        return twin
+
+    for name, value in list(original.items()):
+        own = isinstance(value, FunctionType) and value.__globals__ is original
+        namespace[name] = copy(value) if own else _stand_in(value)
+    return copy(function)
+
+
+@contextlib.contextmanager
+def tracing(hook: Hook) -> Iterator[None]:
+    token = _hook.set(hook)
+    try:
+        with _torch_mode()() if "torch" in sys.modules else contextlib.nullcontext():
+            yield
+    finally:
+        _hook.reset(token)
+
+
+@functools.cache
+def _torch_mode() -> Any:
+    import torch
+
+    def as_numpy(value: Any) -> Any:
+        kept = (torch.float32, torch.float64, torch.int32, torch.int64)
+        readable = isinstance(value, torch.Tensor) and value.dtype in kept and value.device.type == "cpu"
+        return value.detach().resolve_neg().numpy() if readable else value
+
+    class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and isinstance(array := as_numpy(result), np.ndarray):
+                name = getattr(function, "__name__", "").strip("_").removeprefix("special_")
+                if (changed := _hooked(Step(name, [*map(as_numpy, args)]), array)) is not array:
+                    array[...] = changed
+            return result
+
+    return Mode

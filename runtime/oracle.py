@@ -1,0 +1,132 @@
+"""Judge a call's results by the op's reference and its declared accuracy. The fuzzer and the tuner both do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opspec.codegen.lowering.choices import format_of
+from opspec.errors import SpecError
+from opspec.runtime.call.checks import Call
+from opspec.runtime.reference import evaluate_reference, reference_arguments
+from opspec.spec import compare
+from opspec.spec.accuracy import Predicate, Sensitivity, Within
+from opspec.spec.callbacks import call_by_name, copies, unused_mask
+from opspec.spec.compare import Results
+from opspec.spec.formats import Format, bf16, f16, f32
+from opspec.spec.sensitivity import Sensitivities
+
+_SQUARE_FITS = 2.0**63  # a kernel may square a value that its reference does not
+
+
+@dataclass
+class Judgement:
+    """error: the largest share of its bound that an element used. too_wide: for each result with values to test."""
+
+    objection: str | None = None
+    error: float = 0.0
+    bounds: dict[str, np.ndarray] = field(default_factory=dict)
+    too_wide: dict[str, bool] = field(default_factory=dict)
+
+
+class Oracle:
+    """Make it before the kernels run, since it keeps the arguments as they are then.
+
+    axis_cap: a longer axis counts as that long in the default bound.
+    extreme: the arguments are far from the usual magnitudes, so an element is excused if its arithmetic leaves a
+        kernel's range, and a tolerance that was stated for usual values is widened by the default bound.
+    """
+
+    def __init__(self, call: Call, axis_cap: float = math.inf, extreme: bool = False) -> None:
+        self.op, self.choices, self._axis_cap, self._extreme = call.op, call.match.choices, axis_cap, extreme
+        self.arguments = reference_arguments(call)
+        self.expected = evaluate_reference(call, self.arguments)  # None if the op has no reference
+        self._named = {**call.match.sizes, **self.arguments}
+        self._sensitivities = Sensitivities(lambda *run: evaluate_reference(call, *run) or {}, self.arguments)
+
+    def judge(self, results: Results) -> Judgement:
+        judgement = Judgement()
+        with np.errstate(all="ignore"):
+            for name, got in results.items():
+                if isinstance(accuracy := self.op.compare[name], Predicate):
+                    judgement.objection = self._ask(accuracy, name, results)
+                elif self.expected is not None and name in self.expected:
+                    mismatch = self._compare(name, got, self.expected[name], judgement)
+                    judgement.objection = mismatch.describe(name) if mismatch else None
+                if judgement.objection:
+                    break
+        return judgement
+
+    def unused(self, name: str) -> np.ndarray | bool:
+        """The elements of a result that may hold anything. In an in-place input, those that the op leaves alone."""
+        tensor = self.op.outputs.get(name) or self.op.tensors[name]
+        if tensor.unused is None or self.expected is None or name not in self.expected:
+            return False
+        expected = self.expected[name]
+        if name in self.op.outputs:
+            return unused_mask(name, tensor.unused, expected.shape, self.expected | self._named)
+        mask = unused_mask(name, tensor.unused, expected.shape, self._named)
+        return np.asarray(mask & compare.same_bits(expected, self.arguments[name]))
+
+    def _format(self, name: str) -> Format:
+        return format_of((self.op.outputs.get(name) or self.op.tensors[name]).dtype, self.choices)
+
+    def _ask(self, predicate: Predicate, name: str, results: Results) -> str | None:
+        got, expected = results[name].copy(), copies(self.expected or {}).get(name)
+        title = f"The predicate {getattr(predicate.check, '__name__', '')} rejects {name}"
+        try:
+            answer = np.asarray(call_by_name(predicate.check, {**results, **self._named}, got, expected))
+        except AssertionError as error:
+            return f"{title}: {error}"
+        if answer.dtype != bool:
+            raise SpecError(f"{self.op.name}: the predicate of {name} returned {answer!r}, expected True or False.")
+        if answer.all():
+            return None
+        where = f" at {np.argwhere(~answer)[0].tolist()}" if answer.ndim else ""
+        return f"{title}{where}. {name} is {np.array2string(results[name], threshold=16)}."
+
+    def _compare(self, name: str, got: np.ndarray, expected: np.ndarray, found: Judgement) -> compare.Mismatch | None:
+        format, accuracy = self._format(name), self.op.compare[name]
+        excused = self.unused(name)
+        if isinstance(accuracy, Within) or (isinstance(accuracy, Sensitivity) and format.kind == "float"):
+            for bound in self._bounds(name, expected, accuracy):
+                mismatch, share = compare.compare_within(got, expected, bound, format, excused)
+                if mismatch is None:
+                    break
+            if mismatch and self._extreme:
+                excused = excused | self._out_of_range(name, expected) | np.isnan(bound)
+                mismatch, share = compare.compare_within(got, expected, bound, format, excused)
+            found.error, found.bounds[name] = max(found.error, share), bound
+            too_wide = compare.is_too_wide(np.where(excused, 0, compare.wide(expected)), bound, format)
+            if too_wide is not None:
+                found.too_wide[name] = too_wide
+            return mismatch
+        rounded = format.round(expected)
+        mismatch = compare.compare_bits(got, rounded, excused=excused)
+        if mismatch and self._extreme:
+            noise, exact = 8 * self._sensitivities.noise(f32)[name], compare.wide(expected)
+            near = (noise > 0) & (np.abs(compare.wide(got) - exact) <= compare.with_rounding(noise, exact, format))
+            mismatch = compare.compare_bits(got, rounded, excused=excused | near | self._out_of_range(name, expected))
+        return mismatch
+
+    def _bounds(self, name: str, expected: np.ndarray, accuracy: Within | Sensitivity) -> Iterator[np.ndarray]:
+        format = self._format(name)
+        if isinstance(accuracy, Sensitivity):
+            precision = format_of(accuracy.precision, self.choices)
+            yield from self._sensitivities.bounds(name, expected, format, precision, self._axis_cap)
+            return
+        yield (declared := compare.declared_bound(accuracy, expected, format, copies(self.arguments)))
+        if self._extreme:
+            yield from (declared + bound for bound in self._sensitivities.bounds(name, expected, format, bf16))
+
+    def _out_of_range(self, name: str, expected: np.ndarray) -> Any:
+        accuracy, format, exact = self.op.compare[name], self._format(name), compare.wide(expected)
+        if isinstance(accuracy, Sensitivity):
+            narrowest = format_of(accuracy.precision, self.choices)
+        else:
+            dtypes = (tensor.dtype for tensor in self.op.tensors.values())
+            narrowest = f16 if any(format_of(dtype, self.choices) is f16 for dtype in dtypes) else f32
+        unfit = ~np.isfinite(exact) if format.kind == "float" else ~((exact >= format.min) & (exact <= format.max))
+        return unfit | self._sensitivities.out_of_range(min(narrowest.max / 4, _SQUARE_FITS))[name]
