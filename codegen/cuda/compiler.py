@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from opspec.codegen.cuda import nvrtc
+from opspec.codegen.cuda import diagnostics, nvrtc
 from opspec.codegen.cuda.includes import Includes
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import KernelPlan
@@ -57,22 +56,17 @@ def source_text(kernel: KernelPlan, folder: Path) -> str:
 
 def build(kernel: KernelPlan, arch: str, sources: Sources, edit: Callable[[str], str] = str) -> Build:
     """`edit` can change the text of the source and of each header just before NVRTC reads them."""
-    from opspec.codegen.cuda.render import render  # Jinja is not loaded until something has to be compiled
+    from opspec.codegen.cuda import render  # Jinja is not loaded until something has to be compiled
 
-    unit = Includes(render(kernel, sources).located, sources)
-    try:
-        unit.follow_macros(lambda source, headers: nvrtc.compile_cuda(source, arch, headers))
-        headers = {name: edit(text) for name, text in unit.headers.items()}
-        return Build(nvrtc.compile_cuda(edit(unit.source), arch, headers), sources.digests())
-    except CompileError as error:
-        raise CompileError(_with_real_paths(str(error), sources)) from None
-
-
-def _with_real_paths(log: str, sources: Sources) -> str:
-    """Turn NVRTC's `/lib/mma.cuh(12)` into a `path:12` that an editor can open."""
-
-    def place(match: re.Match[str]) -> str:
-        path = sources.path(match[1] or match[4])
-        return match[0] if path is None else f"{path}:{match[2] or match[3]}"
-
-    return re.sub(r'^/([^\n(]+)\((\d+)\)|(?<=at )line (\d+) of "?/([^\s"]+)"?', place, log, flags=re.MULTILINE)
+    yielded: set[str] = set()  # names of the prelude's that the user's code has taken
+    while True:
+        unit = Includes(render.render(kernel, sources, yielded).located, sources)
+        try:
+            unit.follow_macros(lambda source, headers: nvrtc.compile_cuda(source, arch, headers))
+            headers = {name: edit(text) for name, text in unit.headers.items()}
+            return Build(nvrtc.compile_cuda(edit(unit.source), arch, headers), sources.digests())
+        except CompileError as error:
+            clashes = render.clashing_names(diagnostics.errors_of(str(error)))
+            if clashes <= yielded:
+                raise CompileError(diagnostics.explain(str(error), sources)) from None
+            yielded |= clashes

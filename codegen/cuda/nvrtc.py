@@ -1,19 +1,20 @@
 """From CUDA source to a cubin and PTX. Needs no GPU, driver or toolkit."""
 
 import functools
-import importlib.util
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opspec.codegen.cuda import headers
 from opspec.errors import CompileError
 
 # Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
-OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v", "--diag-suppress=177,550")
+# Warning 47 is about a macro that is defined again, as libcu++ does with those of the prelude.
+OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v", "--diag-suppress=47,177,550")
 OLDEST = (12, 8)
-_TOOLKIT_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]?([^>"\n]+)', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,20 @@ def version() -> tuple[int, int]:
 
 
 @functools.cache
-def identity() -> str:
-    """Tell builds of NVRTC apart. It reports no patch version, so the size of the loaded library stands in."""
-    major, minor = version()
+def _loaded_file() -> Path | None:
+    _library()
     try:
         mapped = re.search(r"/.*libnvrtc\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-        size = Path(mapped[0]).stat().st_size if mapped else 0
     except (OSError, ValueError):
-        size = 0
-    return f"{major}.{minor}+{size}"
+        return None
+    return Path(mapped[0]) if mapped else None
+
+
+@functools.cache
+def identity() -> str:
+    """Tell builds of NVRTC and its headers apart. It reports no patch version, so its file's size stands in."""
+    (major, minor), file = version(), _loaded_file()
+    return f"{major}.{minor}+{file.stat().st_size if file else 0}+{headers.identity(header_folders())}"
 
 
 def architectures() -> list[str]:
@@ -100,27 +106,24 @@ def advice_for_driver(supported: tuple[int, int]) -> str:
     return f"Update the driver, or run: {steps}"
 
 
-def header_folders() -> list[Path]:
-    """Where NVIDIA's pip packages put the headers that go with this NVRTC."""
-    package = importlib.util.find_spec("nvidia")
-    roots = (package and package.submodule_search_locations) or []
-    major = version()[0]
-    parts = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
-    folders = (Path(root, part, tail) for root in roots for part in parts for tail in ("include", "include/cccl"))
-    return [folder for folder in folders if folder.is_dir()]
+def header_folders() -> tuple[Path, ...]:
+    return headers.folders(version()[0], _loaded_file())
 
 
-def compile_cuda(source: str, arch: str, headers: Mapping[str, str] | None = None) -> Binary:
-    nvrtc, headers = _library(), headers or {}
+def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:
+    """`files` holds the text of the headers that `source` includes, apart from NVIDIA's and the C++ library's."""
+    nvrtc, files = _library(), files or {}
     if complaint := lacks(arch):
         raise CompileError(complaint)
     options = [f"-arch={arch}", *OPTIONS]
-    if any(name not in headers for text in (source, *headers.values()) for name in _TOOLKIT_INCLUDE.findall(text)):
+    if any(name not in files for text in (source, *files.values()) for name in _INCLUDE.findall(text)):
+        files = {**headers.stand_ins(), **files}
         options += [f"-I{folder}" for folder in header_folders()]
+        options.append("--diag-suppress=1444")  # CUDA 12's headers use types that NVRTC 13 calls deprecated
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in the driver's own cache would come without the register report
-    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"/kernel.cu", len(headers), texts, names)
+    texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"/kernel.cu", len(files), texts, names)
     if status:
         raise CompileError(f"NVRTC refused the source: {status.name}.")
 
@@ -133,7 +136,7 @@ def compile_cuda(source: str, arch: str, headers: Mapping[str, str] | None = Non
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
         if status:
-            raise CompileError(_locate_assembler_errors(log, fetch) + _header_advice(log) or status.name)
+            raise CompileError(_locate_assembler_errors(log, fetch) or status.name)
         return Binary(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(errors="replace"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -152,16 +155,3 @@ def _locate_assembler_errors(log: str, fetch: Any) -> str:
         return f"{files[places[-1][0]]}({places[-1][1]}): " if places and places[-1][0] in files else match[0]
 
     return pattern.sub(locate, log)
-
-
-def _header_advice(log: str) -> str:
-    if not re.search(r'open source file "(cuda[_/]|cooperative_groups|mma\.h|crt/|nv/|vector_types)', log):
-        return ""
-    major = version()[0]
-    packages = [f"nvidia-cuda-{part}-cu12" for part in ("runtime", "nvcc", "cccl")]
-    if major != 12:
-        packages = [f"nvidia-cuda-{part}" for part in ("runtime", "crt", "cccl")]
-    return (
-        f"\nNVIDIA's headers are separate from NVRTC: pip install {' '.join(packages)}"
-        "\nOr do without them: f16, bf16, e4m3 and e5m2 are built in."
-    )

@@ -1,21 +1,36 @@
 """From a kernel's plan to CUDA source."""
 
 import functools
+import re
 import traceback
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, MutableMapping
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
 
+from opspec.codegen.cuda.diagnostics import JINJA_ADVICE, MISREAD_BY_JINJA
 from opspec.codegen.cuda.linemap import LineMarkers, split_lines, with_directives
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import CompileError
 from opspec.spec.formats import FORMATS
+from opspec.templates import ROOT
 
 PRELUDE = "lib/prelude.cuh"
+_PRELUDE_NAME = re.compile(
+    r"\b(?:u?int(?:8|16|32|64|ptr)_t|f64|f32|b?f16|e4m3|e5m2|e2m1x2|e8m0|NarrowFloat|(?:B?F16|FP8|E8M0)Format|is_same"
+    r"|(?:un)?pack2|Tuple|ArrayList|Seed|TensorMap|dynamic_shared|shared_address|opspec|__half|__nv_bfloat16"
+    r"|__nv_fp8_e\dm\d|__nv_fp4x2_e2m1)\b"
+)
+_CLASH = re.compile(
+    r"error: .*(?:already been|redeclar|redefin|ambiguous|more than one instance|incompatible with|cannot overload).*"
+    r"|\b(?:struct|class|union|enum|namespace)\s+\w+"
+)
+_BRACKETS = {"lparen": 1, "lbracket": 1, "lbrace": 1, "rparen": -1, "rbracket": -1, "rbrace": -1}
 _FILE_PREFIX = "template:"  # tells Jinja's frames in a traceback from Python's
 
 
@@ -37,11 +52,26 @@ class _TypeName(str):
         return FORMATS[self].c_type
 
 
+class _NoBareTuples(Extension):
+    """`{{5, 7}}` is a C++ initialiser, of which Jinja would make `(5, 7)`. That can even compile, as 7."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+        depth: int | None = None
+        for token in stream:
+            if token.type in ("variable_begin", "variable_end"):
+                depth = 0 if token.type == "variable_begin" else None
+            elif depth == 0 and token.type == "comma":
+                raise jinja2.TemplateSyntaxError("there is a comma between {{ and }}", token.lineno, stream.name)
+            elif depth is not None:
+                depth += _BRACKETS.get(token.type, 0)
+            yield token
+
+
 def _environment(loader: jinja2.BaseLoader | None = None) -> jinja2.Environment:
     return jinja2.Environment(
         loader=loader,
         undefined=jinja2.StrictUndefined,
-        extensions=[LineMarkers, "jinja2.ext.do", "jinja2.ext.loopcontrols"],
+        extensions=[LineMarkers, _NoBareTuples, "jinja2.ext.do", "jinja2.ext.loopcontrols"],
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
@@ -69,7 +99,8 @@ class _Loader(jinja2.BaseLoader):
         return environment.template_class.from_code(environment, _compiled(name, text), globals or {})
 
 
-def render(kernel: KernelPlan, sources: Sources) -> Source:
+def render(kernel: KernelPlan, sources: Sources, yielded: Collection[str] = ()) -> Source:
+    """The prelude's names in `yielded` are left to the user's code: ours get the prefix `opspec_`."""
     calls = 0
 
     def kernel_block(caller: Callable[[], str]) -> str:
@@ -94,9 +125,18 @@ def render(kernel: KernelPlan, sources: Sources) -> Source:
         path = sources.path(sources.template)
         raise CompileError(f"{path} must have one {{% call kernel() %}} block, but has {calls}.")
     lines = list(split_lines(f"{prelude}\n{_file_scope(kernel)}\n{body}"))
+    if yielded:
+        names = re.compile(rf"\b(?:{'|'.join(yielded)})\b")
+        is_ours = {None, *(line.file for line in lines if line.file and sources.path(line.file) == ROOT / line.file)}
+        lines = [replace(at, text=names.sub(r"opspec_\g<0>", at.text)) if at.file in is_ours else at for at in lines]
     text = "\n".join(line.text for line in lines).rstrip() + "\n"
     origins = frozenset((line.file, line.number) for line in lines if line.file)
     return Source(text, with_directives(lines), origins)
+
+
+def clashing_names(errors: Iterable[str]) -> set[str]:
+    """The prelude's names that these compiler errors show the user's code to declare too."""
+    return {name for error in errors for clash in _CLASH.findall(error) for name in _PRELUDE_NAME.findall(clash)}
 
 
 def _file_scope(kernel: KernelPlan) -> str:
@@ -127,5 +167,6 @@ def _explain(error: Exception, sources: Sources) -> str:
         return f"{sources.template}: {message}"
     (name, number), *callers = reversed(list(dict.fromkeys(places)))
     line = ((sources.text(name) or "").split("\n") + [""] * (number or 1))[(number or 1) - 1]
+    advice = f"\n{JINJA_ADVICE}" if MISREAD_BY_JINJA.search(line) else ""
     trail = "".join(f"\n  reached from {sources.path(caller)}:{at}" for caller, at in callers)
-    return f"{sources.path(name)}:{number}: error: {message}\n  {line.strip()}{trail}"
+    return f"{sources.path(name)}:{number}: error: {message}\n  {line.strip()}{trail}{advice}"

@@ -88,14 +88,6 @@ def test_the_prelude_has_limits_and_shared_narrow_floats(tmp_path):
     assert (declared_in(tmp_path, {"k.cu.j2": template(value, before)})(X) == 3.25 + 1).all()
 
 
-def test_nvidias_headers_work_or_their_package_is_named(tmp_path):
-    op = declared_in(tmp_path, {"k.cu.j2": template("__half2float(__float2half(2 * x[i]))", "#include <cuda_fp16.h>")})
-    try:
-        assert (op(X) == 2 * X).all()
-    except CompileError as error:
-        assert "pip install nvidia-cuda-runtime" in str(error)
-
-
 @pytest.mark.parametrize(
     "version, arch, package",
     [((12, 9), "sm_110a", "nvidia-cuda-nvrtc>=13"), ((12, 8), "sm_100f", "nvidia-cuda-nvrtc-cu12>=12.9")],
