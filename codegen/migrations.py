@@ -19,10 +19,12 @@ class Former:
 
 
 FORMER = {
-    "scaled_dots": Former("unchecked_logits"),
+    "scaled_dots": Former("unchecked_logits", split_dtypes={"Q": "F"}),
     "normalised_exponentials": Former("unchecked_softmax"),
     "weighted_values": Former("unchecked_aggregation"),
-    "attention_figures": Former("attention_metrics", {"figures": "metrics"}),
+    "attention_figures": Former(
+        "attention_metrics", {"figures": "metrics"}, {"DECODED_KEY": "F", "DECODED_VALUE": "F"}
+    ),
 }
 
 

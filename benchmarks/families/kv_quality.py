@@ -69,19 +69,34 @@ def _compare(dtype: torch.dtype, *sizes: int) -> Contest:
     )
 
 
-def _stage(name: str, dtype: torch.dtype, heads: int, _: int, tokens: int, width: int) -> Contest:
-    query, cache = _arrays(dtype, heads, 1, tokens, width, caches=1)
-    logits = torch.randn(heads, 1, tokens, device="cuda")
+def _half_padded(dtype: torch.dtype, heads: int, group: int, tokens: int, width: int) -> Contest:
+    """A static cache whose second half is unused, beside a cache of only the first half."""
+    query, *real = _arrays(dtype, heads, group, tokens // 2, width, caches=4)
+    padded = [torch.cat([cache, torch.full_like(cache, torch.nan)], dim=1) for cache in real]
+    lengths = torch.full((heads, group), tokens // 2, device="cuda")
+    ours = functools.partial(ops.compare_attention, query, *padded, TOP_K, lengths=lengths)
+    unpadded = functools.partial(ops.compare_attention, query, *real, TOP_K)
+
+    def check() -> None:
+        found, expected = ({name: getattr(report, name) for name in FIELDS} for report in (ours(), unpadded()))
+        torch.testing.assert_close(found, expected, rtol=1e-7, atol=0)
+
+    return Contest(ours, check, {"opspec, unpadded": unpadded}, sum(array.nbytes for array in (query, *real)))
+
+
+def _stage(name: str, dtype: torch.dtype, heads: int, group: int, tokens: int, width: int) -> Contest:
+    query, cache = _arrays(dtype, heads, group, tokens, width, caches=1)
+    logits = torch.randn(heads, group, tokens, device="cuda")
     formula, first, *others = {
         "attention_logits": (_torch_logits, query, cache),
         "softmax": (_torch_softmax, logits),
         "value_aggregation": (_torch_aggregate, logits.softmax(-1), cache),
     }[name]
-    ours = functools.partial(getattr(ops, name), first[:, 0], *others, check_finite=False)
+    ours = functools.partial(getattr(ops, name), first.squeeze(1), *others, check_finite=False)
 
     def check() -> None:
         expected = formula(*(array[-8:] for array in (first, *others)), torch.float64)
-        torch.testing.assert_close(ours()[-8:], expected[:, 0], rtol=2e-7, atol=1e-13)
+        torch.testing.assert_close(ours()[-8:], expected.squeeze(1), rtol=2e-7, atol=1e-13)
 
     moved = sum(array.nbytes for array in (first, *others, ours()))
     return Contest(ours=ours, check=check, peers=torch_peers(formula, first, *others), bytes_moved=moved)
@@ -113,8 +128,21 @@ CASES += [
         if name == "softmax"
         else f"{'f16' if dtype is F16 else 'bf16'} {[heads, tokens, width]}",
         kind,
-        functools.partial(_stage, name, dtype, heads, group, tokens, width),
+        functools.partial(_stage, name, dtype, heads, 1, tokens, width),
     )
     for name in ("attention_logits", "softmax", "value_aggregation")
     for kind, dtype, heads, group, tokens, width in SIZES[:4]
+]
+CASES += [
+    Case(name, "bf16 [256, 8192, 128], G 4", "extra", functools.partial(_stage, name, BF16, 256, 4, 8192, 128))
+    for name in ("attention_logits", "value_aggregation")
+]
+CASES += [
+    Case(
+        "compare_attention",
+        f"bf16 [256, 16384, 128], G {group}, k {TOP_K}, half padding",
+        "extra",
+        functools.partial(_half_padded, BF16, 256, group, 16384, 128),
+    )
+    for group in (1, 4)
 ]

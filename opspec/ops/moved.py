@@ -10,7 +10,7 @@ from opspec.codegen.migrations import FORMER
 _MOVED = {
     "attention": ["kv_quality.attention"],
     "attention_report": ["kv_quality.report"],
-    "attention_stages": ["kv_quality.stages"],
+    "attention_stages": ["kv_quality.stages", "kv_quality.metrics", "kv_quality.nonfinite"],
     "dispatch": ["dispatch.probability"],
     "gumbel": ["token_merging.gumbel"],
     "linkage": ["token_merging.linkage"],

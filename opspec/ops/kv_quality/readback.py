@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -67,10 +67,11 @@ def shape_of(name: str, array: Any) -> tuple[int, ...]:
         raise ArgumentError(f"{name} {error}.") from None
 
 
-def as_single_rows(array: Any) -> Any:
-    """View `[..., D]` as `[..., 1, D]`, even for a library whose arrays cannot be indexed."""
+def with_axis(array: Any, place: Literal[-1, -2]) -> Any:
+    """View an array with a new axis of size 1 at `place`, even for a library whose arrays cannot be indexed."""
     if hasattr(array, "__getitem__"):
-        return array[..., None, :]
+        return array[..., None] if place == -1 else array[..., None, :]
     view, stream = _view(array)
-    shape, strides = (*view.shape[:-1], 1, view.shape[-1]), (*view.strides[:-1], 0, view.strides[-1])
+    cut = len(view.shape) + 1 + place
+    shape, strides = (*view.shape[:cut], 1, *view.shape[cut:]), (*view.strides[:cut], 0, *view.strides[cut:])
     return Array(dataclasses.replace(view, shape=shape, strides=strides), stream)

@@ -37,16 +37,15 @@ class AttentionReport:
     grouped: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """Return each metric's mean and, for many queries, each head's metrics under `layer_head`."""
+        """Return each metric's mean, and each head's metrics under `layer_head`."""
         if not self.attention_tv.size:
             raise ArgumentError("This report is of no queries, so it has no means.")
         summary = {"schema_version": SCHEMA_VERSION, **{name: float(getattr(self, name).mean()) for name in FIELDS}}
-        if not self.attention_tv.ndim:
-            return summary
         heads = {name: getattr(self, name).mean(axis=-1) if self.grouped else getattr(self, name) for name in FIELDS}
+        shape = heads["attention_tv"].shape
         entries = [
-            _place(index) | {name: float(heads[name][index]) for name in FIELDS}
-            for index in np.ndindex(heads["attention_tv"].shape)
+            _place(number, index, shape) | {name: float(heads[name][index]) for name in FIELDS}
+            for number, index in enumerate(np.ndindex(shape))
         ]
         return summary | {"layer_head": entries}
 
@@ -58,9 +57,9 @@ class AttentionReport:
         if not self.attention_tv.size:
             return "A report of no queries."
         summary = self.to_dict()
-        if "layer_head" not in summary:
+        if not self.attention_tv.ndim:
             return "\n".join(f"{name:<26}{_spell(name, summary[name])}" for name in FIELDS)
-        places = [key for key in summary["layer_head"][0] if key not in FIELDS]
+        places = ["index"] if "index" in summary["layer_head"][0] else ["layer", "kv_head"]
         rows = [
             [""] * len(places) + [name.rpartition("_")[0] for name in FIELDS],
             places + [name.rpartition("_")[2] for name in FIELDS],
@@ -71,8 +70,10 @@ class AttentionReport:
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-def _place(index: tuple[int, ...]) -> dict[str, Any]:
-    return {"layer": index[0], "kv_head": index[1]} if len(index) == 2 else {"index": list(index)}
+def _place(number: int, index: tuple[int, ...], shape: tuple[int, ...]) -> dict[str, Any]:
+    """fib-quant's schema requires a layer and a head. The last axis counts as heads, and all before it as layers."""
+    layer, head = divmod(number, shape[-1] if shape else 1)
+    return {"layer": layer, "kv_head": head} | ({} if len(index) == 2 else {"index": list(index)})
 
 
 def _spell(name: str, value: float) -> str:

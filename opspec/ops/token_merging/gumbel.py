@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opspec.operation import op
+from opspec.ops.padding import optional_lengths, real_tokens
 from opspec.ops.philox import philox_uniform
 from opspec.spec.accuracy import Within
 from opspec.spec.arguments import Argument, Scalar, Seed, Tensor
@@ -72,7 +73,7 @@ def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
 
 
 @op(
-    inputs=_INPUTS,
+    inputs=_INPUTS | {"lengths": optional_lengths(B, up_to=N)},
     outputs={"out": Tensor(T, B, N)},
     variants=[
         _whole_rows("warp_rows", 32, (N <= 32) | ((N <= 1024) & (B >= 16 * SM_COUNT))),
@@ -91,8 +92,20 @@ def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
     compare=Within(bound=_probability_error),
     example={"B": 32, "N": 4096},
 )
-def gumbel_softmax(saliency: np.ndarray, temperature: float, *, seed: int | None = None, offset: int = 0) -> np.ndarray:
-    """Return the softmax over each row of `gumbel_logits`, which is not rounded to the dtype in between."""
-    logits = _noisy(saliency, temperature, seed, offset)
+def gumbel_softmax(
+    saliency: np.ndarray,
+    temperature: float,
+    *,
+    seed: int | None = None,
+    offset: int = 0,
+    lengths: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return the softmax over each row of `gumbel_logits`, which is not rounded to the dtype in between.
+
+    `lengths` says how many leading tokens of each row are real; the others get 0. Draws go by place in the array,
+    padding included.
+    """
+    real = real_tokens(lengths, saliency.shape)
+    logits = np.where(real, _noisy(saliency, temperature, seed, offset), -np.inf)
     weights = np.exp(logits - logits.max(axis=1, keepdims=True, initial=-np.inf))
-    return weights / weights.sum(axis=1, keepdims=True)
+    return np.where(real, weights / weights.sum(axis=1, keepdims=True), 0)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from opspec.operation import op
-from opspec.spec.arguments import Tensor
+from opspec.ops.padding import optional_lengths, real_tokens
+from opspec.spec.arguments import Scalar, Tensor
 from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, maximum, minimum
-from opspec.spec.formats import bf16, f16, f32, f64, i32, u32, u64
+from opspec.spec.formats import bf16, f16, f32, f64, i32, i64, u32, u64
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import SHARED_LIMIT, SM_COUNT, Dim, DType
+from opspec.spec.symbols import SHARED_LIMIT, SM_COUNT, Dim, DType, given
 
 B = Dim("B", fuzz_max=3)
 N = Dim("N", max=65_535, edges=(32,), fuzz_max=40)  # a pair of tokens is packed in 32 bits
@@ -101,7 +102,12 @@ def _cluster(similarity: np.ndarray, num_clusters: int) -> np.ndarray:
 
 
 @op(
-    inputs={"similarity": Tensor(T, B, N, N, values=Values(special=True, shape=_symmetric)), "num_clusters": CLUSTERS},
+    inputs={
+        "similarity": Tensor(T, B, N, N, values=Values(special=True, shape=_symmetric)),
+        "num_clusters": CLUSTERS,
+        "lengths": optional_lengths(B, up_to=N),
+        "protect": Scalar(i64, optional=True, min=0, values=Values(0, 12)),
+    },
     outputs={"labels": Tensor(i32, B, N)},
     variants=[
         _one_block("on_chip", 256, 1, rows=True, sums=True),
@@ -111,14 +117,23 @@ def _cluster(similarity: np.ndarray, num_clusters: int) -> np.ndarray:
         _one_block("portable", 1024, 4, rows=False),
     ],
     scratch={"pair_sums": Tensor(f64, B, PAIRS), "row_states": Tensor(u64, B, N, 2)},
-    requires=[(CLUSTERS <= N, "there cannot be more clusters than tokens")],
+    requires=[((CLUSTERS <= N) | given("lengths"), "there cannot be more clusters than tokens")],
     example={"B": 64, "N": 197, "num_clusters": 98},
 )
-def average_linkage(similarity: np.ndarray, num_clusters: int) -> np.ndarray:
+def average_linkage(
+    similarity: np.ndarray, num_clusters: int, *, lengths: np.ndarray | None = None, protect: int | None = None
+) -> np.ndarray:
     """Join the two clusters with the highest mean pairwise similarity, again and again, until `num_clusters` remain.
 
     The sums are in f64. A tie goes to the smallest pair of first tokens, and NaN counts as -inf. Labels are numbered in
     order of first token. Only the entries above the diagonal are read.
+
+    `lengths` says how many leading tokens of each sequence are real; the others get -1. The first `protect` tokens are
+    never joined. Each counts as a cluster, but at least one is left for the rest.
     """
-    labels = [_cluster(matrix, num_clusters) for matrix in similarity]
-    return np.array(labels, np.int32).reshape(similarity.shape[:2])
+    real, kept = real_tokens(lengths, similarity.shape[:2]), int(protect or 0)
+    labels = np.where(real, np.arange(real.shape[1]), -1)
+    for sequence, length in enumerate(real.sum(axis=1)):
+        rest = slice(kept, length)
+        labels[sequence, rest] = kept + _cluster(similarity[sequence, rest, rest], max(num_clusters - kept, 1))
+    return labels

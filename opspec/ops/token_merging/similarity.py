@@ -1,11 +1,13 @@
 """How alike the tokens of a sequence are: two reductions of `X Xᵀ`, which gram.cuh computes in tiles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opspec.operation import op
+from opspec.ops.padding import optional_lengths, real_tokens
 from opspec.spec.accuracy import Within
 from opspec.spec.arguments import Scalar, Tensor
 from opspec.spec.domains import Values
@@ -208,7 +210,26 @@ def _dot_error(x: np.ndarray) -> float:
     return 2e-6 if x.dtype.itemsize == 4 else 5e-7 * (2 + x.shape[-1] / 16)
 
 
-def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_: Any) -> Any:
+def _each_sequence(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, lengths: np.ndarray | None) -> Any:
+    """`function` gives a number for each token. Apply it to each sequence's real tokens alone; padding gets 0."""
+    if lengths is None:
+        return function(x)
+    results = np.zeros(x.shape[-3:-1])
+    for sequence, real in enumerate(real_tokens(lengths, results.shape)):
+        results[sequence, real] = function(x[..., sequence : sequence + 1, real, :])[0]
+    return results
+
+
+def _entropy(x: np.ndarray, scale: float | None) -> Any:
+    log_p, _ = _log_softmax(x, scale)
+    return -(np.exp(log_p) * log_p).sum(axis=-1).mean(axis=0)
+
+
+def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **others: Any) -> Any:
+    return _each_sequence(lambda tokens: _entropy_error(tokens, scale), x, others["lengths"])
+
+
+def _entropy_error(x: np.ndarray, scale: float | None) -> Any:
     """How far the logits' errors can move the entropy, whose slope along logit j is `-P_j (ln P_j + H)`."""
     log_p, tokens = _log_softmax(x, scale)
     entropy = -(np.exp(log_p) * log_p).sum(axis=-1, keepdims=True)
@@ -223,6 +244,7 @@ def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_
         "x": Tensor(T, Maybe(L), B, N, D, values=Values(scales=(0.01, 10.0))),
         "scale": Scalar(f32, optional=True, values=Values(-2, 2, scales=(0.01, 1.0))),
         "dtype": R,
+        "lengths": optional_lengths(B, up_to=N),
     },
     outputs={"out": Tensor(R, B, N)},
     variants=[
@@ -236,18 +258,20 @@ def _entropy_bound(expected: np.ndarray, x: np.ndarray, scale: float | None, **_
     flops=L * B * N * (N + 1) * D,
     example={"L": 4, "B": 8, "N": 2048, "D": 768},
 )
-def attention_entropy(x: np.ndarray, scale: float | None = None, *, dtype: Any = f32) -> Any:
+def attention_entropy(
+    x: np.ndarray, scale: float | None = None, *, dtype: Any = f32, lengths: np.ndarray | None = None
+) -> Any:
     """Return the entropy of each token's attention, `[B, N]`, averaged over layers; no `N x N` array is stored.
 
     For each layer `P = softmax(scale * X Xᵀ)` by rows, and `H_i = -Σ_j P_ij ln P_ij`. `x` is `[L, B, N, D]`, or
-    `[B, N, D]` for one layer. `scale` defaults to `D ** -0.5`. The result is f32, or has `x`'s dtype.
+    `[B, N, D]` for one layer. `scale` defaults to `D ** -0.5`. The result is f32, or has `x`'s dtype. `lengths` says
+    how many leading tokens of each sequence are real; the others draw no attention, and get 0.
     """
-    log_p, _ = _log_softmax(x, scale)
-    return -(np.exp(log_p) * log_p).sum(axis=-1).mean(axis=0)
+    return _each_sequence(lambda tokens: _entropy(tokens, scale), x, lengths)
 
 
 @op(
-    inputs={"x": Tensor(T, B, N, D), "eps": Scalar(f32, min=0)},
+    inputs={"x": Tensor(T, B, N, D), "eps": Scalar(f32, min=0), "lengths": optional_lengths(B, up_to=N)},
     outputs={"out": Tensor(T, B, N, N)},
     variants=[
         _cosine_variant(matmul, tma_store)
@@ -255,15 +279,18 @@ def attention_entropy(x: np.ndarray, scale: float | None = None, *, dtype: Any =
         for tma_store in ((True,) if matmul.overlapped else (True, False) if matmul.wgmma else (False,))
     ],
     requires=[(B * N < 2**31, "there must be fewer than 2**31 tokens in all")],
-    compare=Within(bound=lambda expected, x, eps: 2 * _dot_error(x)),
+    compare=Within(bound=lambda expected, x, eps, lengths: 2 * _dot_error(x)),
     flops=B * N * (N + 1) * D,
     example={"B": 32, "N": 2048, "D": 768},
 )
-def cosine_similarity(x: np.ndarray, eps: float = 1e-8) -> Any:
+def cosine_similarity(x: np.ndarray, eps: float = 1e-8, *, lengths: np.ndarray | None = None) -> Any:
     """Return `x_i·x_j / (|x_i| |x_j| + eps)` for each pair of tokens in a sequence: `[B, N, N]`, exactly symmetric.
 
-    For f32 the error is at most 1e-5, whatever the tokens' magnitudes.
+    For f32 the error is at most 1e-5, whatever the tokens' magnitudes. `lengths` says how many leading tokens of each
+    sequence are real; the rows and columns of the others are 0.
     """
     tokens = x.astype(np.float64)
     norms = np.linalg.norm(tokens, axis=-1)
-    return tokens @ tokens.swapaxes(-1, -2) / (norms[:, :, None] * norms[:, None, :] + float(eps))
+    cosines = tokens @ tokens.swapaxes(-1, -2) / (norms[:, :, None] * norms[:, None, :] + float(eps))
+    real = real_tokens(lengths, norms.shape)
+    return np.where(real[:, :, None] & real[:, None, :], cosines, 0)

@@ -1,4 +1,15 @@
+{% include "lib/lengths.cuh" %}
 {% include "lib/reduce.cuh" %}
+
+// The tokens of a sequence that are clustered: `count` from `first` on, into `clusters`. Those before are protected, and
+// those after are padding. The rest of the linkage numbers tokens from `first`.
+struct Clustered {
+  uint32_t first, count, clusters;
+
+  __forceinline__ Clustered(int64_t length, int64_t protect, int64_t num_clusters)
+      : first(min(protect, length)), count(length - first), clusters(min(max(num_clusters - protect, int64_t(1)), length - first)) {}
+};
+#define CLUSTERED(sequence) Clustered(Lengths{lengths, N}[sequence], {{ "protect" if has_protect else 0 }}, num_clusters)
 
 // A cluster is named by its first token. The sums over pairs of clusters form an upper triangle, row after row.
 __forceinline__ uint32_t pair_index(uint32_t row, uint32_t column, uint32_t n) {

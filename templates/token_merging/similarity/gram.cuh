@@ -1,10 +1,11 @@
+{% include "lib/lengths.cuh" %}
 {% include "lib/mbarrier.cuh" %}
 {% include "lib/swizzle.cuh" %}
 // Tiles of X Xᵀ on tensor cores, for a batch of matrices X with rows of 16-bit floats.
 //
 // A tile is GRAM_ROWS x WIDTH. Two groups of four warps take 64 rows each, and a warp holds its 16 rows as wgmma lays
 // them out: with g = lane / 4 and t = lane % 4, d[4j .. 4j + 3] are [g][8j + 2t], [g][8j + 2t + 1], [g + 8][8j + 2t]
-// and [g + 8][8j + 2t + 1]. Rows and columns beyond the matrix are zero.
+// and [g + 8][8j + 2t + 1]. Rows and columns beyond the matrix are zero. Schedulers skip tiles that are all padding.
 //
 //   Gram gram(operand, tokens, row_length);
 //   gram.run(scheduler, NoPrologue{}, [&](const GramTile& tile) { float d[WIDTH / 2]; gram.multiply(d, tile); ... });
@@ -27,6 +28,7 @@ struct GramTile {
   int sweep;  // which of the sweeps along its rows it belongs to
   bool first, last;  // within that sweep
   bool corner;  // a square on the diagonal, narrower than WIDTH: the rest of d is zero
+  int length;   // the matrix's tokens without its padding, whose rows and columns may hold anything
 
   __forceinline__ int width() const { return corner ? GRAM_ROWS : WIDTH; }
 };
@@ -37,7 +39,8 @@ struct GramTile {
 struct TriangleScheduler {
   static constexpr bool WIDE = WIDTH > GRAM_ROWS;
   static constexpr uint32_t BAND = 8;
-  uint32_t matrices, tokens;
+  uint32_t matrices, tokens, sequences;
+  Lengths lengths;  // of each sequence; the matrices are one or more layers of them
 
   static __forceinline__ uint32_t tiles_before(uint32_t panel) { return WIDE ? panel * panel : panel * (panel + 1) / 2; }
 
@@ -65,21 +68,26 @@ struct TriangleScheduler {
         panel = band + within, row = top + rest - tiles_before(within);
       }
       const int column = corner ? row * GRAM_ROWS : panel * WIDTH;
-      visit(GramTile{int(item / count), int(row * GRAM_ROWS), column, int(panel), true, true, corner});
+      const int matrix = item / count, length = lengths[matrix % sequences];
+      if (!PADDED || column < length) visit(GramTile{matrix, int(row * GRAM_ROWS), column, int(panel), true, true, corner, length});
     }
   }
 };
 
 // Every tile. Each row of tiles is covered by `sweeps` sweeps, at most one a panel. A sweep stays in one block.
 struct SquareScheduler {
-  uint32_t matrices, tokens, sweeps;
+  uint32_t matrices, tokens, sequences;
+  Lengths lengths;
+  uint32_t sweeps;
 
   template <class Visit> __forceinline__ void operator()(Visit visit) const {
     const uint32_t rows = (tokens + GRAM_ROWS - 1) / GRAM_ROWS, stride = sweeps * WIDTH;
     for (uint32_t item = blockIdx.x; item < matrices * rows * sweeps; item += gridDim.x) {
       const int sweep = item % sweeps, row = item / sweeps % rows * GRAM_ROWS, matrix = item / sweeps / rows;
-      for (uint32_t column = sweep * WIDTH; column < tokens; column += stride)
-        visit(GramTile{matrix, row, int(column), sweep, column < stride, column + stride >= tokens, false});
+      const uint32_t length = lengths[matrix % sequences];
+      if (PADDED && row >= length) continue;
+      for (uint32_t column = sweep * WIDTH; column < length; column += stride)
+        visit(GramTile{matrix, row, int(column), sweep, column < stride, column + stride >= length, false, int(length)});
     }
   }
 };

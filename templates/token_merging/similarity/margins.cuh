@@ -8,7 +8,7 @@ struct alignas(8) Margins {
   __forceinline__ void fetch(const float* values, const GramTile& tile, int tokens, int group) {
     const int member = threadIdx.x % GROUP_THREADS;
     const auto copy = [&](float* target, int token) {
-      copy_async<4>(target, values + tile.matrix * tokens + min(token, tokens - 1));
+      copy_async<4>(target, values + tile.matrix * tokens + min(token, tile.length - 1));
     };
 #pragma unroll
     for (int i = 0; i < WIDTH; i += GROUP_THREADS) copy(columns + i + member, tile.column + i + member);

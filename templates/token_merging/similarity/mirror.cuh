@@ -22,7 +22,17 @@ struct MirrorWriter {
   // Call it once `pairs` is filled.
   __forceinline__ void start(const GramTile& tile) {
     matrix = tile.matrix, row = tile.row + group * GROUP_ROWS, column = tile.column;
-    end = row < tokens ? min(column + tile.width(), tokens) : 0;
+    end = row < tile.length ? min(column + tile.width(), tile.length) : 0;
+    if (PADDED && column + WIDTH > tile.length) zero_padding(tile.length);
+  }
+
+  __forceinline__ void zero_padding(int length) {
+    const int rows = length - row - threadIdx.x / 32 % 4 * 16 - threadIdx.x % 32 / 4, columns = length - column - threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; ++i) {
+      const int real = i % 2 * 8 < rows ? columns - i / 2 * 8 : 0;
+      pairs[i] = Pair::round({real > 0 ? pairs[i][0] : 0.0f, real > 1 ? pairs[i][1] : 0.0f});
+    }
   }
 
   __forceinline__ void finish() {
@@ -103,3 +113,19 @@ struct MirrorWriter {
 {% endif %}
   }
 };
+
+// Zeroes the squares that are all padding, which no MirrorWriter sends. Both groups of every block call it, and their
+// warps take the rows of all matrices in turn.
+__forceinline__ void zero_padded_squares(T* out, Lengths lengths, uint32_t matrices) {
+  constexpr uint32_t WARPS = 2 * GROUP_THREADS / 32;
+  const uint32_t tokens = lengths.most, lane = threadIdx.x % 32;
+  for (uint32_t row = blockIdx.x * WARPS + threadIdx.x / 32; row < matrices * tokens; row += gridDim.x * WARPS) {
+    const uint32_t sent = (lengths[row / tokens] + SIDE - 1) / SIDE * SIDE, first = row % tokens < sent ? sent : 0;
+    T* target = out + int64_t(row) * tokens;
+    if (tokens % PER_VECTOR == 0 && uintptr_t(out) % 16 == 0) {
+      for (uint32_t x = first + lane * PER_VECTOR; x < tokens; x += 32 * PER_VECTOR) Vector<T, PER_VECTOR>::zeros().store(target + x);
+    } else {
+      for (uint32_t x = first + lane; x < tokens; x += 32) target[x] = T(0.0f);
+    }
+  }
+}

@@ -1,3 +1,4 @@
+{% include "lib/lengths.cuh" %}
 {% include "lib/reduce.cuh" %}
 {% include "lib/vector.cuh" %}
 // What the matmuls need of each token: its norm if NORMS, and if PACKED the padded row that gram.cuh reads.
@@ -7,9 +8,15 @@ struct Tokens {
   int length, row_length;
   f16* packed;
   float *multipliers, *norms;
+  Lengths lengths;
+  uint32_t sequences;
 
   // LANES neighbouring lanes share a token. The whole warp calls it; lanes that have no token pass `present` false.
   template <int LANES, int IN_FLIGHT> __forceinline__ void prepare(int64_t token, bool present) const {
+    if (PADDED && present) {  // padding is skipped, but for the packed rows that share a tile with real tokens
+      const uint32_t all = lengths.most, place = uint32_t(token) % all;
+      present = place / (PACKED ? WIDTH : 1) * (PACKED ? WIDTH : 1) < lengths[uint32_t(token) / all % sequences];
+    }
     constexpr int COUNT = 16 / sizeof(T), STRIDE = LANES * COUNT;
     using Part = Vector<T, COUNT>;
     const int first = threadIdx.x % LANES * COUNT;
@@ -74,4 +81,4 @@ struct Tokens {
 
 // From a kernel's arguments.
 {% set copies = "packed, multipliers" if PACKED else "nullptr, nullptr" %}
-#define TOKENS Tokens{x, int(D), int(ROW_LENGTH), {{ copies }}, {{ "norms" if NORMS else "nullptr" }}}
+#define TOKENS Tokens{x, int(D), int(ROW_LENGTH), {{ copies }}, {{ "norms" if NORMS else "nullptr" }}, {lengths, N}, uint32_t(B)}

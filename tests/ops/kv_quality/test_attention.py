@@ -6,8 +6,8 @@ import pytest
 
 from opspec import ArgumentError
 from opspec.ops import attention_logits, compare_attention, softmax, value_aggregation
+from opspec.ops.kv_quality.metrics import attention_metrics
 from opspec.ops.kv_quality.report import FIELDS
-from opspec.ops.kv_quality.stages import attention_metrics
 
 ARGUMENTS = ("query", "raw_keys", "decoded_keys", "raw_values", "decoded_values")
 
@@ -46,8 +46,8 @@ def test_a_case_worked_by_hand():
     assert attention_logits(query, decoded_keys).tolist() == [0, 2]
     assert softmax(np.float32([1, 0])).tolist() == np.float32([p, 1 - p]).tolist()
     assert value_aggregation(np.float32([0.25, 0.75]), decoded_values).tolist() == [1, 1.5, 0, 0]
-    assert json.loads(compare_attention(query, raw_keys, decoded_keys, raw_values, decoded_values, 1).to_json()) == {
-        "schema_version": "fib_quant_kv_attention_quality_v1",
+    summary = json.loads(compare_attention(query, raw_keys, decoded_keys, raw_values, decoded_values, 1).to_json())
+    expected = {
         "reconstruction_mse": (1 + 4) / 8,
         "cosine_similarity": pytest.approx(4 / math.sqrt(5 * 8), rel=1e-15),
         "key_logit_mse": (1 + 4) / 2,
@@ -56,6 +56,8 @@ def test_a_case_worked_by_hand():
         "topk_attention_agreement": 0,
         "value_aggregation_mse": pytest.approx(((4 * p - 4 * q) ** 2 + (4 * (1 - p) - 2 * (1 - q)) ** 2) / 4),
     }
+    head = {"layer": 0, "kv_head": 0, "index": [], **expected}
+    assert summary == {"schema_version": "fib_quant_kv_attention_quality_v1", **expected, "layer_head": [head]}
 
 
 @pytest.mark.parametrize(("width", "group"), [(136, ()), (40, (9,)), (5, (2,))])
@@ -205,7 +207,7 @@ def test_keys_without_a_norm_are_refused_by_head():
         ("decoded_keys", lambda a: a[:, 1:], "decoded_keys has shape"),
         ("raw_values", lambda a: a[:1], "raw_values has shape"),
         ("decoded_values", lambda a: a[..., 1:], "decoded_values has shape"),
-        ("decoded_values", lambda a: a.astype(np.float16), "decoded_values has dtype f16"),
+        ("decoded_values", lambda a: a.astype(np.float64), "decoded_values has dtype f64"),
         ("top_k", lambda k: 1.5, "top_k is 1.5"),
     ],
 )
@@ -244,8 +246,9 @@ def test_json_and_the_table_list_layers_and_heads_averaged_over_the_group():
 
 
 def test_other_numbers_of_leading_axes_are_listed_by_index():
-    report = compare_attention(*caches((1, 1, 2)), 4)
-    assert [entry["index"] for entry in report.to_dict()["layer_head"]] == [[0, 0, 0], [0, 0, 1]]
+    entries = compare_attention(*caches((2, 1, 2)), 4).to_dict()["layer_head"]
+    assert [entry["index"] for entry in entries] == [[0, 0, 0], [0, 0, 1], [1, 0, 0], [1, 0, 1]]
+    assert [(entry["layer"], entry["kv_head"]) for entry in entries] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     assert str(compare_attention(*caches(), 40)).splitlines()[5].split() == ["topk_attention_agreement", "1.000"]
 
 

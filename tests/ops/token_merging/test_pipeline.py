@@ -62,7 +62,19 @@ def test_an_array_that_cannot_be_indexed_gives_the_same_result():
         np.testing.assert_array_equal(np.from_dlpack(found), expected)
 
 
-@pytest.mark.parametrize(("name", "value"), [("num_clusters", 13), ("temperature", 0), ("epsilon", -1), ("x", [1.0])])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("num_clusters", 13), ("temperature", 0), ("epsilon", -1), ("x", [1.0]), ("scale", "1")],
+        *[
+            ("protect", 3),
+            ("protect", -1),
+            ("protect", 1.0),
+            ("lengths", np.array([12])),
+            ("lengths", np.ones(2, "f4")),
+        ],
+    ],
+)
 def test_a_bad_argument_is_named(name, value):
     with pytest.raises(ArgumentError, match=rf"^quickmerge: .*\b{name}\b"):
         quickmerge(**{"x": layers(), "num_clusters": 3, name: value})
