@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opspec.codegen.cuda import headers
+from opspec.codegen.cuda.waivers import with_waivers
 from opspec.errors import CompileError
 
 # Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
@@ -137,7 +138,8 @@ def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
         if status:
             raise CompileError(_locate_assembler_errors(log, fetch) or status.name)
-        return Binary(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(errors="replace"), log)
+        ptx = fetch("PTX").rstrip(b"\0").decode(errors="replace")
+        return Binary(fetch("CUBIN"), with_waivers(ptx, [("kernel.cu", source), *files.items()]), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -87,8 +87,15 @@ struct Pipeline {
 
   __forceinline__ void wait(uint32_t step) { full[stage(step)].wait(step / DEPTH % 2); }
 
-  // All lanes of each consumer warp call it, once the warp's loads and products from the stage have finished.
+  // All lanes of each consumer warp call it, once the warp's loads and products from the stage have finished. The fence
+  // keeps the TMA load that refills the stage behind the warp's ordinary loads, which the barrier alone does not.
   __forceinline__ void release(uint32_t step) {
+    fence_proxy_async();
+    release_after_wgmma(step);
+  }
+
+  // The same for a stage that only wgmma has read. That is in the async proxy, as TMA is, so it needs no fence.
+  __forceinline__ void release_after_wgmma(uint32_t step) {
     __syncwarp();
     if (elect_one()) empty[stage(step)].arrive();
   }

@@ -8,29 +8,37 @@ only those they wrote, so instructions never see a mask and divergence costs lit
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from opspec.runtime.sim.engine.findings import Kind, ThreadFault
+from opspec.runtime.sim.engine.special import fixed_value
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.ptx.formats import bits_of
-from opspec.runtime.sim.ptx.syntax import Instruction, members
+from opspec.runtime.sim.ptx.syntax import members
 
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
-    from opspec.runtime.sim.sanitizer.access import Pointers
-
-COLUMN_BITS, ACTOR_BITS = 11, 32
 _MAX_DEPTH = 8
 _WARP_SHIFT = np.array(5)
 _T = TypeVar("_T")
 
 
-class ThreadFault(Exception):
-    """Raised by a step. The scheduler adds the line, the block and the thread, and raises `KernelFault`."""
+class Pointers:
+    """An address for each thread, or one for all, with what the checks need to know about them."""
 
-    def __init__(self, message: str, thread: int, site: Instruction | None = None) -> None:
-        super().__init__(message)
-        self.thread, self.site = thread, site
+    __slots__ = ("bits", "high", "indices", "low", "register", "values")
+
+    def __init__(self, register: np.ndarray) -> None:
+        self.register = register
+        self.values = values = (
+            register.view(np.int64) if register.itemsize == 8 else register.view(np.int32).astype(np.int64)
+        )
+        if len(values) == 1:
+            self.low = self.high = self.bits = values.item()
+        else:
+            self.low, self.high = values.item(values.argmin()), values.item(values.argmax())
+            self.bits = int(np.bitwise_or.reduce(values))
+        self.indices: dict[tuple[object, int], np.ndarray] = {}  # by region and size of access
 
 
 class _Derived(Generic[_T]):
@@ -63,13 +71,18 @@ class Cohort(dict[int | str, np.ndarray]):
 
     def __missing__(self, key: int | str) -> np.ndarray:
         if self.parent is None:
-            value = self.wave.initial_value(key, self)
+            value = fixed_value(key, self.wave, self.ids) if isinstance(key, str) else self._unset(key)
         else:
             value = self.parent[key]
             if len(value) > 1:
                 value = value.take(self.pick)
         self[key] = value
         return value
+
+    def _unset(self, key: int) -> np.ndarray:
+        """Not zero, or a variable that was never initialised would pass for one that was."""
+        dtype = np.dtype(self.wave.launch.kernel.register_dtypes[key])
+        return np.zeros(1, bool) if dtype.kind == "b" else np.full(dtype.itemsize, 0x7B, np.uint8).view(dtype)
 
     @_Derived
     def slot(self) -> np.ndarray:
@@ -92,11 +105,6 @@ class Cohort(dict[int | str, np.ndarray]):
     def actor(self) -> np.ndarray:
         """Each thread's name in the race detector: its block's place in the launch, and its number in the block."""
         return self.wave.actors.take(self.ids)
-
-    @_Derived
-    def clock_offset(self) -> np.ndarray:
-        """Where each thread's clock starts among all the clocks, as a column."""
-        return (self.warp * self.wave.clocks.columns)[:, None]
 
     @_Derived
     def whole_warps(self) -> bool:
@@ -128,9 +136,9 @@ class Cohort(dict[int | str, np.ndarray]):
         """Return the threads at these positions. Repeat a position to let a thread make several accesses at once."""
         return Cohort(self.wave, self.ids.take(pick), self, pick)
 
-    def fault(self, where: np.ndarray | int, message: str) -> ThreadFault:
+    def fault(self, where: np.ndarray | int, kind: Kind, message: str) -> ThreadFault:
         """Blame the thread at a position, or the first in a mask."""
-        return ThreadFault(message, int(self.ids[where.argmax() if isinstance(where, np.ndarray) else where]))
+        return ThreadFault(kind, message, int(self.ids[where.argmax() if isinstance(where, np.ndarray) else where]))
 
     def split(self, mask: np.ndarray, live: int) -> tuple[Cohort, Cohort]:
         """Return the threads in a mask, and the others."""
@@ -184,6 +192,10 @@ class Cohort(dict[int | str, np.ndarray]):
             self[key]  # fetched while it is within reach
         self.dirty |= parent.dirty & live
         self.parent, self.pick, self.depth = parent.parent, parent.pick.take(self.pick), parent.depth
+
+
+Step = Callable[[Cohort], None]  # runs one instruction
+Gate = Callable[[Cohort], bool | np.ndarray]  # tells which threads may run one now
 
 
 def _same_uniform(a: np.ndarray, b: np.ndarray) -> bool:

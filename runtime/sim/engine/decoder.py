@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
-from opspec.runtime.sim.engine.special import special_register
-from opspec.runtime.sim.engine.table import Step
+from opspec.runtime.sim.engine.cohort import Cohort, Pointers, Step
+from opspec.runtime.sim.engine.layout import Frame, Unsupported
+from opspec.runtime.sim.engine.special import CLOCKS, FIXED, clock
 from opspec.runtime.sim.ptx.formats import bits_of
 from opspec.runtime.sim.ptx.syntax import (
     DTYPES,
@@ -23,11 +22,9 @@ from opspec.runtime.sim.ptx.syntax import (
     Register,
     Symbol,
     Vector,
+    members,
+    registers_in,
 )
-from opspec.runtime.sim.sanitizer.access import Pointers
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.routine import Routine
 
 Source = Callable[[Cohort], np.ndarray]
 Target = Callable[[Cohort, np.ndarray], None]
@@ -35,19 +32,16 @@ _F32 = DTYPES["f32"]
 _CACHED_POINTERS = 8
 
 
-class Unsupported(Exception):
-    """The simulator lacks this form of an instruction."""
-
-
 class Decoder:
     """One instruction being decoded. A modifier that its definition never takes makes it unsupported."""
 
-    def __init__(self, instruction: Instruction, mnemonic: str, routine: Routine, live_after: int) -> None:
+    def __init__(self, instruction: Instruction, mnemonic: str, frame: Frame, live_after: int = 0) -> None:
         self.instruction = instruction
         self.mnemonic = mnemonic
-        self.routine = routine
+        self.frame = frame
         self.operands = instruction.operands
         self.modifiers = instruction.opcode[len(mnemonic) :].split(".")[1:]
+        self.reads = self.writes = 0  # sets of keys, filled in for watchers
         self._live_after = live_after
 
     def take(self, *choices: str) -> str:
@@ -92,7 +86,11 @@ class Decoder:
 
     def key(self, register: Register) -> int:
         """Return the register's key in a cohort."""
-        return self.routine.base + register.number
+        return self.frame.base + register.number
+
+    def keys(self, *operands: Operand) -> list[int]:
+        """Return the keys of all the registers that these operands mention."""
+        return members(registers_in(Vector(operands)) << self.frame.base)
 
     def source(self, operand: Operand | int, type_name: str) -> Source:
         """Return a reader of an operand, given by itself or by its position, as `DTYPES[type_name]`."""
@@ -103,10 +101,8 @@ class Decoder:
             return self._packed_source(operand.items, dtype)
         if isinstance(operand, Symbol):
             if isinstance(operand.target, str) and operand.target.startswith("%"):
-                if not (special := special_register(operand.target)):
-                    raise Unsupported(operand.target)
-                return lambda c: special(c).astype(dtype, copy=False)
-            operand = Immediate(self.routine.address_of(operand.target) + operand.offset)
+                return _special_source(operand.target, dtype)
+            operand = Immediate(self.frame.address_of(operand.target) + operand.offset)
         if not isinstance(operand, Immediate):
             raise Unsupported
         if isinstance(operand.value, float):  # as keys, 0.0 and -0.0 would be the same
@@ -203,6 +199,14 @@ class Decoder:
     def _packed_source(self, items: Sequence[Operand], dtype: np.dtype) -> Source:
         parts = [self.source(item, f"b{8 * dtype.itemsize // len(items)}") for item in items]
         return lambda c: interleave([part(c) for part in parts]).view(dtype).ravel()
+
+
+def _special_source(name: str, dtype: np.dtype) -> Source:
+    if name in CLOCKS:
+        return lambda c: clock(c.wave).astype(dtype, copy=False)
+    if name not in FIXED:
+        raise Unsupported(name)
+    return lambda c: c[name].astype(dtype, copy=False)
 
 
 def interleave(columns: Sequence[np.ndarray]) -> np.ndarray:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from opspec.runtime.sim.engine.routine import Block
-from opspec.runtime.sim.instructions.barrier import is_block_barrier
-from opspec.runtime.sim.ptx.flow import Node
+from opspec.runtime.sim.ptx.flow import Node, is_block_barrier
 
 
 def lies_beyond(block: Block, barrier: Block) -> bool:

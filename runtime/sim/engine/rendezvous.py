@@ -8,9 +8,9 @@ import numpy as np
 
 from opspec.runtime.sim.engine.cohort import Cohort
 from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.lanes import members_gate
 from opspec.runtime.sim.engine.routine import Block
 from opspec.runtime.sim.engine.table import lookup
-from opspec.runtime.sim.instructions.warp import members_gate
 from opspec.runtime.sim.ptx.syntax import DTYPES, Register, Vector
 
 _RESULTS = 2  # a value and a predicate; the sources take the registers after these

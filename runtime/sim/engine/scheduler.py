@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 import numpy as np
 
-from opspec.errors import KernelFault
-from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
+from opspec.runtime.sim.engine.cohort import Cohort
 from opspec.runtime.sim.engine.divergence import lies_beyond
+from opspec.runtime.sim.engine.findings import Kind, ThreadFault
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.module import Module
 from opspec.runtime.sim.engine.rendezvous import rendezvous
 from opspec.runtime.sim.engine.routine import MAX_CALL_DEPTH, Block, lacking
+from opspec.runtime.sim.engine.table import SYSTEM_CALLS
+from opspec.runtime.sim.engine.watchers import AddWatcher, Watcher
 from opspec.runtime.sim.engine.wave import Wave
-from opspec.runtime.sim.instructions.barrier import is_block_barrier
-from opspec.runtime.sim.instructions.phases import Mbarriers
-from opspec.runtime.sim.instructions.system_calls import SYSTEM_CALLS
+from opspec.runtime.sim.ptx.flow import is_block_barrier
 from opspec.runtime.sim.ptx.syntax import Instruction, Symbol, members
-from opspec.runtime.sim.sanitizer.unwritten import FirstUnwrittenRead, check_decision
 
 _POSITION = attrgetter("position")
 _TIME_SLICE = 512  # trips round any loop before the others get a turn
@@ -27,20 +28,33 @@ _AUDITS = 8  # looks for progress, within the runaway limit
 _LARGE_COHORT = 2048  # from this size on, freeing dead registers early keeps the work in cache
 
 
+@dataclass(frozen=True)
+class Supervision:
+    """What the launcher asks of the scheduler, and gives it."""
+
+    watchers: tuple[Watcher, ...]
+    max_steps: int  # that may run while `work_done` stays the same
+    work_done: Callable[[], int]
+    on_slice: Callable[[Wave], None]  # called now and then during a long wave
+    visited: set[Block] = field(default_factory=set)
+
+
 class Scheduler:
-    def __init__(self, wave: Wave, max_steps: int, visited: set[Block], on_slice: Callable[[Wave], None]) -> None:
-        self.wave, self.max_steps, self.visited, self.on_slice = wave, max_steps, visited, on_slice
+    def __init__(self, wave: Wave, module: Module, supervision: Supervision) -> None:
+        self.wave, self.module, self.supervision = wave, module, supervision
+        self.watchers, self.max_steps, self.visited = supervision.watchers, supervision.max_steps, supervision.visited
+        self.entry = module.kernel(wave.launch.kernel.function.name).blocks[0]
         self.ready: dict[Block, Cohort] = {}
         self.parked: dict[Block, Cohort] = {}  # at a gate
         self.resting: dict[Block, Cohort] = {}  # at the head of a loop, until nothing else can run
-        self.site: Instruction = wave.launch.kernel.entry.first
+        self.site: Instruction = self.entry.first
         self._trips = 0
-        self._next_audit, self._written, self._last_progress = max_steps // _AUDITS, -1, 0
+        self._next_audit, self._written, self._last_progress = self.max_steps // _AUDITS, -1, 0
         self._version_at_head: dict[Block, int] = {}
 
     def run(self) -> None:
         wave, ready = self.wave, self.ready
-        ready[wave.launch.kernel.entry] = Cohort(wave, np.flatnonzero(wave.alive))
+        ready[self.entry] = Cohort(wave, np.flatnonzero(wave.alive))
         idle, version, steps, state = 0, -1, -1, None
         try:
             while True:
@@ -66,7 +80,8 @@ class Scheduler:
                     _join(ready, block, c)
             wave.finish()
         except ThreadFault as fault:
-            raise self._fault(fault.site or self.site, fault.thread, str(fault)) from None
+            thread = f"{wave.launch.kernel.function.name}, {wave.describe_thread(fault.thread)}"
+            raise wave.launch.findings.error(fault, fault.site or self.site, thread) from None
 
     def _run_block(self, block: Block, c: Cohort) -> None:
         self.site = block.first
@@ -90,7 +105,7 @@ class Scheduler:
         if node.polls:
             self._version_at_head[block] = wave.version
         self.visited.add(block)
-        steps = block.following_steps if wave.follows_marks else block.steps
+        steps = block.steps(self.watchers)
         try:
             if c.size < _LARGE_COHORT or start:
                 for step in steps[start:] if start else steps:
@@ -103,20 +118,21 @@ class Scheduler:
         except ThreadFault:
             self.site = node.instructions[steps.index(step)]
             raise
-        except FirstUnwrittenRead:
-            wave.follows_marks = True
+        except AddWatcher as request:
+            self.watchers += (request.watcher,)
             self._execute(block, c, steps.index(step))
             return
         c.dirty |= block.writes
         wave.steps += len(node.instructions)
         self.site = block.last
-        if wave.follows_marks and node.transfer:
-            check_decision(Decoder(block.last, "", block.routine, 0), c)
+        if node.transfer:
+            for watcher in self.watchers:
+                watcher.decide(block.transfer, c)
         self._transfer(block, c)
 
     def _transfer(self, block: Block, c: Cohort) -> None:
         if block.exits:
-            self.wave.retire(c)
+            self.wave.retire(c.ids)
         elif block.node.transfer == "call":
             self._call(block, c)
         elif not block.selector:
@@ -133,11 +149,11 @@ class Scheduler:
         else:
             for index, part in _partition(c, block.selector(c)):
                 if index >= len(block.successors):
-                    raise part.fault(0, f"branch to entry {index} of a table of {len(block.successors)}")
+                    raise part.fault(0, "operand", f"branch to entry {index} of a table of {len(block.successors)}")
                 self._enter(block, block.successors[index], part)
 
     def _call(self, block: Block, c: Cohort) -> None:
-        module = self.wave.launch.kernel.module
+        module = self.module
         try:
             results, callee, arguments = block.call
             if isinstance(callee, Symbol) and callee.target in SYSTEM_CALLS:
@@ -145,33 +161,37 @@ class Scheduler:
                 self._enter(block, block.successors[0], c)
                 return
             if isinstance(callee, Symbol) and callee.target not in module.functions:
-                raise c.fault(0, f"the simulator lacks the function `{callee.target}`")
+                raise c.fault(0, "unsupported", f"the simulator lacks the function `{callee.target}`")
             addresses = block.addresses_called(c)
         except Unsupported as error:
-            raise c.fault(0, lacking(block.last, error)) from None
+            raise c.fault(0, "unsupported", lacking(block.last, error)) from None
         if len(block.position) > MAX_CALL_DEPTH:
-            raise c.fault(0, f"runaway recursion: calls are nested more than {MAX_CALL_DEPTH} deep")
+            raise c.fault(0, "runaway", f"runaway recursion: calls are nested more than {MAX_CALL_DEPTH} deep")
         for address, part in _partition(c, addresses):
             function = next(
                 (item for name, item in module.functions.items() if module.addresses[name] == address), None
             )
             if function is None or len(function.params) != len(arguments) or len(function.results) != len(results):
-                raise part.fault(0, f"call through {address:#x}, which is not the address of such a function")
+                raise part.fault(
+                    0, "operand", f"call through {address:#x}, which is not the address of such a function"
+                )
             _join(self.ready, block.callee(function), part)
 
     def _enter(self, origin: Block, block: Block, c: Cohort) -> None:
         wave = self.wave
         if block.exits and block.first is block.last:
             self.visited.add(block)
-            wave.retire(c)
+            wave.retire(c.ids)
             return
         queue = self.ready
         if block.position <= origin.position:
             if wave.steps > self._next_audit:
                 self._audit(c)
+            for watcher in self.watchers:
+                watcher.repeat(block, block.live, c)
             self._trips += 1
             if self._trips % _TIME_SLICE == 0:
-                self.on_slice(wave)
+                self.supervision.on_slice(wave)
                 wave.runs_long = True
                 queue = self.resting
             elif block.node.polls and self._version_at_head.get(block) == wave.version:
@@ -180,11 +200,13 @@ class Scheduler:
 
     def _audit(self, c: Cohort) -> None:
         """A long job keeps writing elements that it had not written before, and a runaway loop cannot."""
-        steps, written = self.wave.steps, self.wave.launch.memory.granules_written()
+        steps, written = self.wave.steps, self.supervision.work_done()
         if written != self._written:
             self._written, self._last_progress = written, steps
         elif steps - self._last_progress >= self.max_steps:
-            raise c.fault(0, f"runaway loop: {self.max_steps:,} instructions have run without writing anything new")
+            raise c.fault(
+                0, "runaway", f"runaway loop: {self.max_steps:,} instructions have run without writing anything new"
+            )
         self._next_audit = steps + self.max_steps // _AUDITS
 
     def _check_barriers(self, block: Block, c: Cohort) -> None:
@@ -192,9 +214,9 @@ class Scheduler:
             if barrier is not block and is_block_barrier(barrier.first) and lies_beyond(block, barrier):
                 late = np.isin(c.slot, waiting.slot)
                 if late.any():
-                    self.site = barrier.first
                     message = f"other threads of the block wait here, but this one went on to {block.first.location}"
-                    raise c.fault(late, f"divergent barrier: {message}")
+                    fault = c.fault(late, "divergence", f"divergent barrier: {message}")
+                    self.wave.launch.findings.report(fault, barrier.first)
 
     def _last_resort(self) -> None:
         met = rendezvous(self.parked)
@@ -211,31 +233,27 @@ class Scheduler:
             (block, c.ids.tobytes(), [c.full(c[key]).tobytes() for key in members(block.live)]) for block, c in waiting
         ]
 
-    def _stuck(self) -> KernelFault:
+    def _stuck(self) -> ThreadFault:
         waiting = [*self.resting.items(), *self.parked.items()]
         block, c = waiting[0]
         barriers = [item for item in self.parked.items() if is_block_barrier(item[0].first)]
+        kind: Kind
         if any(not head.node.polls for head in self.resting):
-            headline = "runaway loop: it repeats with nothing changing"
+            kind, headline = "runaway", "runaway loop: it repeats with nothing changing"
         elif not self.resting and sum(item.size for _, item in barriers) == self.wave.population:
-            headline = "divergent barrier: the threads of a block wait at different barriers"
+            kind, headline = "divergence", "divergent barrier: the threads of a block wait at different barriers"
         else:
-            headline = "deadlock: every thread is waiting, and none can go on"
+            kind, headline = "deadlock", "deadlock: every thread is waiting, and none can go on"
         lines = [
             f"\n  {item.size} threads {'loop' if self.resting.get(at) is item else f'wait at `{at.first.opcode}`'} "
             f"at {at.first.location}; the first is {self.wave.describe_thread(int(item.ids[0]))}"
             for at, item in waiting
         ]
-        lines += [f"\n  {note}" for note in self.wave.state(Mbarriers).explain(int(c.slot[0]))]
-        resident, blocks = len(self.wave.blocks), self.wave.launch.block_count
+        lines += [f"\n  {note}" for note in self.wave.explain(int(c.slot[0]))]
+        resident, blocks = len(self.wave.blocks), self.wave.launch.order.count
         if self.resting and self.wave.first + resident < blocks:
             lines.append(f"\n  {resident} of {blocks} blocks are resident, and no more start until these have exited")
-        return self._fault(block.first, int(c.ids[0]), headline + "".join(lines))
-
-    def _fault(self, site: Instruction, thread: int, message: str) -> KernelFault:
-        kernel = self.wave.launch.kernel.function.name
-        where = f"in {kernel}, {self.wave.describe_thread(thread)}, at `{site.opcode}`"
-        return KernelFault(f"{site.location}: {message}\n  {where}")
+        return ThreadFault(kind, headline + "".join(lines), int(c.ids[0]), block.first)
 
 
 def _join(queue: dict[Block, Cohort], block: Block, c: Cohort) -> None:

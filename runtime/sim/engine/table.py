@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Literal
 
-import numpy as np
+from opspec.runtime.sim.engine.cohort import Cohort, Gate, Step
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.ptx.flow import First, Traits
+from opspec.runtime.sim.ptx.syntax import Instruction
 
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.cohort import Cohort
-    from opspec.runtime.sim.engine.decoder import Decoder
-
-Step = Callable[["Cohort"], None]
-Gate = Callable[["Cohort"], bool | np.ndarray]
-Decode = Callable[["Decoder"], Step]
-First = Literal["written", "read", "updated"]
+Decode = Callable[[Decoder], Step]
 
 
 @dataclass(frozen=True)
@@ -29,6 +24,8 @@ class Definition:
 
 
 _TABLE: dict[str, Definition] = {}
+# The functions that the driver provides. Each takes the threads, the call, and the addresses of results and arguments.
+SYSTEM_CALLS: dict[str, Callable[[Cohort, Instruction, list[int], list[int]], None]] = {}
 
 
 def instruction(
@@ -50,6 +47,7 @@ def instruction(
         for mnemonic in mnemonics:
             _TABLE[mnemonic] = Definition(mnemonic, decode, first, gate, polls)
         lookup.cache_clear()
+        traits.cache_clear()
         return decode
 
     return register
@@ -60,3 +58,12 @@ def lookup(opcode: str) -> Definition | None:
     while opcode and opcode not in _TABLE:
         opcode = opcode.rpartition(".")[0]
     return _TABLE.get(opcode)
+
+
+@cache
+def traits(opcode: str) -> Traits:
+    if not (definition := lookup(opcode)):
+        return Traits()
+    polls = definition.polls
+    polls = polls if isinstance(polls, bool) else any(word in polls for word in opcode.split("."))
+    return Traits(definition.first, definition.gate is not None, polls)

@@ -1,4 +1,4 @@
-"""The instructions, a module for each group. Importing a module enters its instructions in `table`."""
+"""The instructions, a module for each group. Importing a module enters its instructions in the engine's table."""
 
 from opspec.runtime.sim.instructions import (  # noqa: F401
     async_copy,
@@ -6,6 +6,7 @@ from opspec.runtime.sim.instructions import (  # noqa: F401
     barrier,
     bitwise,
     bulk_copy,
+    cluster,
     compare,
     convert,
     floating,
@@ -13,7 +14,8 @@ from opspec.runtime.sim.instructions import (  # noqa: F401
     matrix,
     mbarrier,
     movement,
-    proxy,
+    ordering,
+    system_calls,
     warp,
     warpgroup,
 )

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Pointers, Step
 from opspec.runtime.sim.engine.decoder import Decoder, Source
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.ptx.syntax import RAW, Instruction, Register
-from opspec.runtime.sim.sanitizer.access import Pointers, Span, gather, locate, share
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
+from opspec.runtime.sim.sanitizer.access import gather, locate, share
+from opspec.runtime.sim.sanitizer.span import Span
 
 
 @dataclass
 class Transfer:
-    site: Instruction
     span: Span
     writes: bool
     groups: np.ndarray  # for each of the span's threads, how many groups it had committed before
@@ -32,8 +29,8 @@ class Copies:
         self.committed = np.zeros(wave.size, np.int64)
         self.transfers: list[Transfer] = []
 
-    def start(self, site: Instruction, span: Span, writes: bool) -> None:
-        self.transfers.append(Transfer(site, span, writes, self.committed[span.threads.ids]))
+    def start(self, span: Span, writes: bool) -> None:
+        self.transfers.append(Transfer(span, writes, self.committed[span.threads.ids]))
 
     def wait(self, c: Cohort, keep: int, agent: int | None = None) -> None:
         """Finish the threads' copies, except their `keep` latest groups. With -1, uncommitted ones finish too."""
@@ -50,32 +47,34 @@ class Copies:
             if count < len(done):
                 self.transfers.append(transfer)
             if count and transfer.writes:
-                span.finish_write(transfer.site, agent)
+                span.finish_write(agent)
             elif count:
-                span.finish_read(transfer.site)
+                span.finish_read()
 
     def finish(self) -> None:
         for transfer in self.transfers:
             if not transfer.writes:
-                transfer.span.finish_read(transfer.site)
+                transfer.span.finish_read()
 
 
 def _read(c: Cohort, site: Instruction, addresses: Pointers | np.ndarray, size: int, offset: int = 0) -> np.ndarray:
-    spans = locate(c, "global", addresses, size, "read", offset)
-    values = gather(c, spans, [span.read(site, pending=True) for span in spans])
+    spans = locate(c, site, "global", addresses, size, "read", offset)
+    values = gather(c, spans, [span.read(pending=True) for span in spans])
     for span in spans:
         if span.region.shadow:
-            c.wave.state(Copies).start(site, span, writes=False)
+            c.wave.state(Copies).start(span, writes=False)
     return values
 
 
 def _read_some(c: Cohort, site: Instruction, addresses: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
     """Read the first `counts` bytes at each address, and fill up with zeros."""
     if np.count_nonzero(over := counts > size):
-        raise c.fault(over, f"a source size of {counts[over.argmax()]} is more than the {size} bytes copied")
+        raise c.fault(over, "operand", f"a source size of {counts[over.argmax()]} is more than the {size} bytes copied")
     if np.count_nonzero(misaligned := (addresses & size - 1 != 0) & (counts > 0)):
         raise c.fault(
-            misaligned, f"misaligned address: the source of a {size}-byte copy is not on a multiple of {size}"
+            misaligned,
+            "alignment",
+            f"misaligned address: the source of a {size}-byte copy is not on a multiple of {size}",
         )
     values = np.zeros(c.size, RAW[size])
     if len(whole := np.flatnonzero(counts == size)):
@@ -111,9 +110,9 @@ def _copy(op: Decoder) -> Step:
             values = _read(c, site, source(c), size, offset)
         else:
             values = _read_some(c, site, c.full(source(c).values + offset), c.full(counts), size)
-        for span in locate(c, "shared", to(c), size, "write", to_offset):
-            span.write(site, share(span, values), pending=True)
-            c.wave.state(Copies).start(site, span, writes=True)
+        for span in locate(c, site, "shared", to(c), size, "write", to_offset):
+            span.write(share(span, values), pending=True)
+            c.wave.state(Copies).start(span, writes=True)
 
     return step
 

@@ -1,4 +1,4 @@
-"""Atomics and fences. Threads that share an address take their turns in ascending order."""
+"""Atomics. Threads that share an address take their turns in ascending order."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Step
 from opspec.runtime.sim.engine.decoder import Decoder, interleave
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.instructions.compare import select
-from opspec.runtime.sim.instructions.movement import bits_source, take_ordering
+from opspec.runtime.sim.instructions.movement import bits_source
+from opspec.runtime.sim.instructions.ordering import take_ordering
 from opspec.runtime.sim.ptx.formats import F32_TINY, bits_of, decode, encode, flush
-from opspec.runtime.sim.ptx.syntax import DTYPES, RAW, Function, Vector, registers_in
-from opspec.runtime.sim.sanitizer.access import Span, gather, locate, share
+from opspec.runtime.sim.ptx.syntax import DTYPES, RAW
+from opspec.runtime.sim.sanitizer.access import gather, locate, share
+from opspec.runtime.sim.sanitizer.flags import Flags
+from opspec.runtime.sim.sanitizer.span import Span
 
 _Update = Callable[..., np.ndarray]
 _UPDATES: dict[str, _Update] = {
@@ -28,21 +31,6 @@ _UPDATES: dict[str, _Update] = {
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "cas": lambda old, expected, new: select(new, old, old == expected),
 }
-
-
-def guessed_registers(function: Function) -> int:
-    """Return the set of registers that a compare-and-swap expects to find.
-
-    A loop of them may start from a plain load, which is no race: a stale value costs only one more try.
-    """
-    found = 0
-    for item in function.body:
-        if item.opcode.startswith("atom") and ".cas" in item.opcode:
-            found |= registers_in(item.operands[2])
-    moves = [item.operands for item in function.body if found and item.opcode.startswith(("mov.", "cvt."))]
-    while fresh := [source for to, source, *_ in moves if registers_in(to) & found and registers_in(source) & ~found]:
-        found |= registers_in(Vector(tuple(fresh)))
-    return found
 
 
 def _on_halves(operation: str, name: str) -> _Update:
@@ -94,38 +82,31 @@ def _atomic(op: Decoder) -> Step:
     update = _on_halves(operation, name.removesuffix("x2")) if "f16" in name else _UPDATES[operation]
     first = int(op.mnemonic == "atom")
     targets = op.targets(0, name) if first else []
-    acquires = any(map(op.is_used, op.items(0))) if first else False
+    reads = bool(first) and (order in ("acquire", "acq_rel") or any(map(op.is_used, op.items(0))))
     base, offset = op.pointers(first)
     operands = op.operands[first + 1 : first + (3 if operation == "cas" else 2)]
     sources = [[bits_source(op, item, name) for item in op.items(operand)] for operand in operands]
 
     def step(c: Cohort) -> None:
-        clocks = c.wave.clocks
+        flags = c.wave.state(Flags)
         if order in ("release", "acq_rel"):
-            clocks.fence(c, scope)
-        locate(c, space, base(c), count * dtype.itemsize, "write", offset)
+            flags.fence(c, scope, acquires=False, releases=True)
+        locate(c, site, space, base(c), count * dtype.itemsize, "write", offset)
         values = [c.full(interleave([source(c) for source in vector])).view(dtype) for vector in sources]
         for element in range(count):
-            spans = locate(c, space, base(c), dtype.itemsize, "write", offset + element * dtype.itemsize)
+            spans = locate(c, site, space, base(c), dtype.itemsize, "write", offset + element * dtype.itemsize)
             found = []
             for span in spans:
                 span.check_written()
-                span.claim(site, strong=True)
                 before = span.peek()
+                if not span.claim(scope, overwrites=operation == "exch" and not reads):
+                    found.append(span.threads.full(before))
+                    continue
                 chosen = _add_flushing if name == "f32" and span.region.owner == "grid" else update
                 found.append(_take_turns(span, dtype, chosen, [share(span, value[:, element]) for value in values]))
                 c.wave.version += span.peek().tobytes() != before.tobytes()
+                flags.access(span, scope, reads=reads, writes=True, acquires=order in ("acquire", "acq_rel"))
             if targets:
                 targets[element](c, gather(c, spans, found))
-        clocks.signal(c)
-        if acquires:
-            clocks.observe(c, scope == "gpu" and spans[0].region.owner == "grid")
 
     return step
-
-
-@instruction("fence", "membar")
-def _fence(op: Decoder) -> Step:
-    order = op.take("sc", "acq_rel", "acquire", "release")
-    scope = "cta" if op.need("cta", "cluster", "gl", "gpu", "sys") in ("cta", "cluster") else "gpu"
-    return (lambda c: None) if order == "acquire" else lambda c: c.wave.clocks.fence(c, scope)

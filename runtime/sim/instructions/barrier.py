@@ -4,30 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Gate, Step
 from opspec.runtime.sim.engine.decoder import Decoder
-from opspec.runtime.sim.engine.table import Gate, Step, instruction, lookup
-from opspec.runtime.sim.ptx.syntax import Instruction
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.engine.wave import Wave
+from opspec.runtime.sim.ptx.flow import is_block_barrier
+from opspec.runtime.sim.sanitizer.clocks import Clocks
 
 _MNEMONICS = [f"{name}{scope}" for name in ("bar", "barrier") for scope in ("", ".cta")]
 _WAITING = [f"{name}.{kind}" for name in _MNEMONICS for kind in ("sync", "arrive")]
 _REDUCING = [f"{name}.red" for name in _MNEMONICS]
-
-
-def is_block_barrier(site: Instruction) -> bool:
-    """Tell whether all of a block's threads must reach this very instruction."""
-    definition = lookup(site.opcode)
-    if not definition or definition.gate is not _gate:
-        return False
-    aligned = not site.opcode.startswith("barrier") or ".aligned" in site.opcode
-    return aligned and len(site.operands) == (3 if definition.mnemonic in _REDUCING else 1)
 
 
 @dataclass
@@ -42,7 +31,7 @@ class _Round:
 
 class _Barriers:
     def __init__(self, wave: Wave) -> None:
-        self.wave = wave
+        self.wave, self.clocks = wave, wave.state(Clocks)
         self.rounds: dict[tuple[int, int], _Round] = {}
         self.arrived = np.zeros(wave.size, bool)  # by thread
         self.votes = np.zeros(wave.size, bool)
@@ -53,7 +42,7 @@ class _Barriers:
 
     def arrive(self, c: Cohort, number: np.ndarray, expected: np.ndarray, waits: bool) -> np.ndarray:
         """Count the warps that are complete, and return the threads that may go on."""
-        wave, clocks = self.wave, self.wave.clocks
+        wave, clocks = self.wave, self.clocks
         self.arrived[c.ids] |= ~self.released[c.warp]
         complete = np.packbits(self.arrived, bitorder="little").view(np.uint32) == wave.alive_lanes
         fresh = c.warps[(complete & ~self.counted)[c.warps]]
@@ -61,11 +50,15 @@ class _Barriers:
             slot, first = divmod(32 * warp, wave.width)
             key, count = (slot, number.item(position)), expected.item(position)
             if key[1] > 15 or count % 32:
-                raise c.fault(position, f"barrier {key[1]} for {count} threads: expected 0 to 15, and whole warps")
+                raise c.fault(
+                    position, "operand", f"barrier {key[1]} for {count} threads: expected 0 to 15, and whole warps"
+                )
             if (turn := self.rounds.get(key)) is None:
                 turn = self.rounds[key] = _Round(count, np.zeros(clocks.columns, np.int32))
             if (turn.expected or wave.width) != (count or wave.width):
-                raise c.fault(position, f"barrier {key[1]} is given {count} threads here and {turn.expected} elsewhere")
+                raise c.fault(
+                    position, "operand", f"barrier {key[1]} is given {count} threads here and {turn.expected} elsewhere"
+                )
             np.maximum(turn.clock, clocks.rows[warp], out=turn.clock)
             turn.clock[first : first + 32] = clocks.timeline.now
             turn.warps.append(warp)
@@ -87,7 +80,7 @@ class _Barriers:
         if len(turn.warps) >= needed:
             del self.rounds[key]
             waiters = np.array(turn.waiters, np.int64)
-            wave.clocks.rows[waiters], self.released[waiters] = turn.clock, True
+            self.clocks.rows[waiters], self.released[waiters] = turn.clock, True
             voters = wave.alive.reshape(-1, 32).take(waiters, axis=0)
             self.voters[waiters] = np.count_nonzero(voters)
             self.ayes[waiters] = np.count_nonzero(self.votes.reshape(-1, 32).take(waiters, axis=0) & voters)
@@ -97,12 +90,12 @@ class _Barriers:
 def _whole_blocks(c: Cohort) -> bool | np.ndarray:
     wave = c.wave
     if c.size == wave.population:
-        wave.clocks.sync_blocks(slice(None), wave.alive_counts > 0)
+        wave.state(Clocks).sync_blocks(slice(None), wave.alive_counts > 0)
         return True
     running = wave.alive_counts > 0
     complete = running & (np.bincount(c.slot, minlength=len(running)) == wave.alive_counts)
     if complete.any():
-        wave.clocks.sync_blocks(complete, running)
+        wave.state(Clocks).sync_blocks(complete, running)
     return complete[c.slot]
 
 

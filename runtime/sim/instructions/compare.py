@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Step
 from opspec.runtime.sim.engine.decoder import Decoder
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.instructions.floating import FLOATS, TINY
 from opspec.runtime.sim.ptx.formats import bits_of, decode, encode, flush
 from opspec.runtime.sim.ptx.syntax import DTYPES, Register

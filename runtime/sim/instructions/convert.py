@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported, interleave
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Step
+from opspec.runtime.sim.engine.decoder import Decoder, interleave
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.ptx.exact import sum_to_odd
 from opspec.runtime.sim.ptx.formats import (
     FORMATS,

@@ -7,8 +7,10 @@ from functools import reduce
 
 import numpy as np
 
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Step
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.ptx import exact
 from opspec.runtime.sim.ptx.formats import F32_TINY, TO_INTEGER, decode, encode, flush, flush_result, saturate
 from opspec.runtime.sim.ptx.syntax import DTYPES

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort, Step
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.instructions import floating
 from opspec.runtime.sim.ptx.syntax import DTYPES, RAW
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
 
 INTEGERS = ("s16", "u16", "s32", "u32", "s64", "u64")
 Operation = Callable[..., np.ndarray]

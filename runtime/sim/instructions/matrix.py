@@ -11,14 +11,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
-from opspec.runtime.sim.engine.table import Step, instruction
-from opspec.runtime.sim.instructions.warp import whole_warp_gate
+from opspec.runtime.sim.engine.cohort import Cohort, Step
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.lanes import whole_warp_gate
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.ptx.exact import fma64
 from opspec.runtime.sim.ptx.formats import decode, encode
 from opspec.runtime.sim.ptx.syntax import Register
 from opspec.runtime.sim.sanitizer.access import gather, locate, share
+from opspec.runtime.sim.sanitizer.clocks import clocks_of
 
 _RECENT_FRAGMENTS = 24
 _F32_PRECISION = np.int64(-1 << 29)  # the bits of a float64 that a float32 keeps
@@ -56,12 +58,12 @@ def _load_matrix(op: Decoder) -> Step:
 
     def step(c: Cohort) -> None:
         rows = c if count == 4 else c.subset(np.flatnonzero(c.lane < 8 * count))  # the lanes that give an address
-        spans = locate(rows, space, base(rows), 16, "read", offset)
-        tiles = gather(rows, spans, [span.read(site) for span in spans]).view(np.uint32)
+        spans = locate(rows, site, space, base(rows), 16, "read", offset)
+        tiles = gather(rows, spans, [span.read() for span in spans]).view(np.uint32)
         tiles = (transpose_tiles(tiles) if transposed else tiles).reshape(-1, count, 32)
         for position, write in enumerate(targets):
             write(c, tiles[:, position].ravel())
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step
 
@@ -75,9 +77,9 @@ def _store_matrix(op: Decoder) -> Step:
         rows = c if count == 4 else c.subset(np.flatnonzero(c.lane < 8 * count))
         tiles = np.stack([c.full(source(c)).reshape(-1, 32) for source in sources], axis=1).ravel()
         values = (transpose_tiles(tiles) if transposed else tiles).view("V16")
-        for span in locate(rows, space, base(rows), 16, "write", offset):
-            span.write(site, share(span, values))
-        c.wave.clocks.converge(c)
+        for span in locate(rows, site, space, base(rows), 16, "write", offset):
+            span.write(share(span, values))
+        clocks_of(c).converge(c)
 
     return step
 
@@ -153,6 +155,6 @@ def _multiply_matrices(op: Decoder) -> Step:
             total = sums_to_registers(spread(a @ b) + total, result, saturating)
         for write, values in zip(targets, np.ascontiguousarray(total).reshape(len(targets), -1), strict=True):
             write(c, values)
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step

@@ -6,24 +6,30 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Step
 from opspec.runtime.sim.engine.decoder import Decoder, Source
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.table import instruction
 from opspec.runtime.sim.instructions.async_copy import Copies
+from opspec.runtime.sim.instructions.movement import take_shape, vector_source
 from opspec.runtime.sim.instructions.phases import Mbarrier, Mbarriers, Positions, locate_barriers
+from opspec.runtime.sim.ptx.syntax import Instruction
+from opspec.runtime.sim.sanitizer.access import locate, share
+from opspec.runtime.sim.sanitizer.span import Span
 
-Finder = Callable[[Cohort], Iterator[tuple[Mbarrier, Cohort, Positions]]]
+Finder = Callable[[Cohort], Iterator[tuple[Mbarrier, Span, Positions]]]
+
+
+def find_barriers(
+    c: Cohort, site: Instruction, space: str, addresses: np.ndarray
+) -> Iterator[tuple[Mbarrier, Span, Positions]]:
+    """Yield each barrier named, with its bytes as those threads reach them, and their positions."""
+    for span, positions in locate_barriers(c, site, space, addresses):
+        yield c.wave.state(Mbarriers).find(span), span, positions
 
 
 def barrier_operand(op: Decoder, position: int, space: str) -> Finder:
-    """Return a function that yields each barrier named, with its threads and their positions."""
-    address, site = op.address(position), op.instruction
-
-    def find(c: Cohort) -> Iterator[tuple[Mbarrier, Cohort, Positions]]:
-        for span, positions in locate_barriers(c, space, address(c)):
-            yield c.wave.state(Mbarriers).find(span, site), span.threads, positions
-
-    return find
+    address = op.address(position)
+    return lambda c: find_barriers(c, op.instruction, space, address(c))
 
 
 def _space(op: Decoder) -> str:
@@ -43,11 +49,11 @@ def _set_up(op: Decoder) -> Step:
     counts = _counts(op, 1) if op.mnemonic.endswith("init") else None
 
     def step(c: Cohort) -> None:
-        for span, positions in locate_barriers(c, space, address(c)):
+        for span, positions in locate_barriers(c, site, space, address(c)):
             if counts:
-                c.wave.state(Mbarriers).create(span, site).init(span.threads, counts(c)[positions])
+                c.wave.state(Mbarriers).create(span).init(span, counts(c)[positions])
             else:
-                span.write(site, np.zeros(1, np.uint64))
+                span.write(np.zeros(1, np.uint64))
 
     return step
 
@@ -59,8 +65,8 @@ def _count_bytes(op: Decoder) -> Step:
     count = Mbarrier.announce if op.mnemonic.endswith("expect_tx") else Mbarrier.deliver
 
     def step(c: Cohort) -> None:
-        for barrier, threads, positions in find(c):
-            count(barrier, threads, op.instruction, sizes(c)[positions])
+        for barrier, at, positions in find(c):
+            count(barrier, at, sizes(c)[positions])
             barrier.advance()
 
     return step
@@ -75,17 +81,16 @@ def _arrive(op: Decoder) -> Step:
     def step(c: Cohort) -> None:
         counts = third(c) if third and kind != "expect_tx" else np.ones(c.size, np.int64)
         tokens = np.empty(c.size, np.uint64)
-        for barrier, threads, positions in find(c):
-            tokens[positions] = (barrier.phase | barrier.pending << 32)[threads.slot]
-            if releases:
-                c.wave.clocks.release(threads, barrier.gathering)
-            barrier.arrive(threads, counts[positions])
+        for barrier, at, positions in find(c):
+            tokens[positions] = (barrier.phase | barrier.pending << 32)[at.slots]
+            barrier.release(at, fenced_only=not releases)
+            barrier.arrive(at, counts[positions])
             if third and kind == "expect_tx":
-                barrier.announce(threads, op.instruction, third(c)[positions])
-            if kind == "noComplete" and np.count_nonzero(last := barrier.pending[threads.slot] == 0):
-                raise threads.fault(last, "an arrival marked .noComplete is the last of its phase")
+                barrier.announce(at, third(c)[positions])
+            if kind == "noComplete" and np.count_nonzero(last := barrier.pending[at.slots] == 0):
+                raise at.threads.fault(last, "mbarrier", "an arrival marked .noComplete is the last of its phase")
             if drops:
-                np.subtract.at(barrier.expected, threads.slot, counts[positions])
+                np.subtract.at(barrier.expected, at.slots, counts[positions])
             barrier.advance()
         write(c, tokens)
 
@@ -97,11 +102,11 @@ def _arrive_after_copies(op: Decoder) -> Step:
     counts, find = op.take("noinc"), barrier_operand(op, 0, _space(op))
 
     def step(c: Cohort) -> None:
-        for barrier, threads, _ in find(c):
-            c.wave.state(Copies).wait(threads, -1, barrier.agent)
-            barrier.release_agent(threads)
+        for barrier, at, _ in find(c):
+            c.wave.state(Copies).wait(at.threads, -1, barrier.agent)
+            barrier.release_agent(at)
             if counts:
-                barrier.arrive(threads, np.ones(1, np.int64))
+                barrier.arrive(at, np.ones(1, np.int64))
                 barrier.advance()
 
     return step
@@ -114,8 +119,8 @@ def _test(op: Decoder) -> Step:
 
     def step(c: Cohort) -> None:
         ended = np.empty(c.size, bool)
-        for barrier, threads, positions in find(c):
-            ended[positions] = barrier.test(threads, c.full(phases(c))[positions], acquires)
+        for barrier, at, positions in find(c):
+            ended[positions] = barrier.test(at.threads, c.full(phases(c))[positions], acquires)
         write(c, ended)
 
     return step
@@ -124,3 +129,21 @@ def _test(op: Decoder) -> Step:
 @instruction("mbarrier.pending_count.b64")
 def _pending_count(op: Decoder) -> Step:
     return op.compute(lambda token: (token >> 32).astype(np.uint32), "u32", "u64")
+
+
+@instruction("st.async")
+def _store_async(op: Decoder) -> Step:
+    """A store into another block's shared memory, whose bytes count on a barrier there."""
+    op.need("mbarrier::complete_tx::bytes")
+    op.ignore("weak", "cluster")
+    space, (name, size), site = op.take_space(), take_shape(op), op.instruction
+    address, read, find = op.address(0), vector_source(op, 1, name), barrier_operand(op, 2, space)
+
+    def step(c: Cohort) -> None:
+        for barrier, at, positions in find(c):
+            values = c.full(read(c))[positions]
+            for span in locate(at.threads, site, space, c.full(address(c))[positions], size, "write"):
+                span.write(share(span, values), agent=span.clocks.agent(span.slots, barrier.agent))
+            barrier.start_copy(at, np.full(1, size))
+
+    return step

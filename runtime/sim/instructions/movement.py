@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
-from opspec.runtime.sim.engine.decoder import Decoder, Source, Unsupported, interleave
-from opspec.runtime.sim.engine.table import Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort, Step
+from opspec.runtime.sim.engine.decoder import Decoder, Source, interleave
+from opspec.runtime.sim.engine.layout import PARAM, SEGMENT_BITS, WINDOWS, Unsupported
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.instructions.ordering import STRONG, take_ordering
 from opspec.runtime.sim.ptx.syntax import (
     DTYPES,
     RAW,
@@ -18,22 +20,14 @@ from opspec.runtime.sim.ptx.syntax import (
     Vector,
     registers_in,
 )
+from opspec.runtime.sim.ptx.uses import guessed_registers, tested_registers
 from opspec.runtime.sim.sanitizer.access import gather, locate, share
-from opspec.runtime.sim.sanitizer.region import PARAM, SEGMENT_BITS, WINDOWS
-from opspec.runtime.sim.sanitizer.unwritten import note_read
-
-_STRONG = ("volatile", "relaxed", "acquire", "release")
-
-
-def take_ordering(op: Decoder) -> tuple[str, str]:
-    """Return an access's memory order, or "" for a weak one, and its scope. Cache hints are dropped."""
-    op.ignore("L1::", "L2::")
-    op.take("weak", "mmio")
-    order, scope = op.take(*_STRONG, "acq_rel"), op.take("cta", "cluster", "gpu", "sys")
-    return order, "cta" if scope in ("cta", "cluster") else "gpu"
+from opspec.runtime.sim.sanitizer.flags import Flags
+from opspec.runtime.sim.sanitizer.history import WEAK
+from opspec.runtime.sim.sanitizer.undefined import note_read
 
 
-def _take_shape(op: Decoder) -> tuple[str, int]:
+def take_shape(op: Decoder) -> tuple[str, int]:
     """Return the type of an element, and the bytes in the whole access."""
     count, name = int(op.take("v2", "v4", "v8")[1:] or 1), op.take_type()
     return name, count * DTYPES[name].itemsize
@@ -46,6 +40,13 @@ def bits_source(op: Decoder, operand: Operand | int, name: str) -> Source:
         return op.source(operand, f"b{8 * size}")
     read = op.source(operand, name)
     return lambda c: read(c).view(RAW[size])
+
+
+def vector_source(op: Decoder, position: int, name: str) -> Source:
+    """Return a reader of what a store writes, as one value for each thread."""
+    sources = [bits_source(op, item, name) for item in op.items(position)]
+    whole = RAW[len(sources) * DTYPES[name].itemsize]
+    return sources[0] if len(sources) == 1 else lambda c: interleave([read(c) for read in sources]).view(whole).ravel()
 
 
 @instruction("mov")
@@ -72,18 +73,19 @@ def _kernel_parameter(op: Decoder, size: int) -> tuple[Variable, int] | None:
     """Return the parameter and offset that a load names outright, if it does."""
     address = op.operands[1]
     if isinstance(address, Address) and isinstance(address.base, Symbol):
-        for variable in op.routine.kernel.function.params:
+        for variable in op.frame.kernel.function.params:
             if variable is address.base.target and 0 <= address.offset <= variable.size - size:
                 return variable, address.offset
     return None
 
 
-@instruction("ld", "ldu", polls=(*_STRONG, "cv"))
+@instruction("ld", "ldu", polls=(*STRONG, "cv"))
 def _load(op: Decoder) -> Step:
-    space, (name, size), (order, scope) = op.take_space(), _take_shape(op), take_ordering(op)
+    space, (name, size), (order, scope) = op.take_space(), take_shape(op), take_ordering(op)
     constant = op.take("nc")
-    strong = bool(order) | (op.take("ca", "cg", "cs", "lu", "cv") == "cv")
-    strong |= bool(registers_in(op.operands[0]) & op.routine.guesses)
+    volatile, loaded = op.take("ca", "cg", "cs", "lu", "cv") == "cv" or bool(order), registers_in(op.operands[0])
+    is_flag = order == "acquire" or (volatile and loaded & op.frame.fact(tested_registers))
+    stamped = scope if is_flag or loaded & op.frame.fact(guessed_registers) else WEAK
     targets, dtype, site = op.targets(0, name), RAW[DTYPES[name].itemsize], op.instruction
     if parameter := _kernel_parameter(op, size):
         variable, start = parameter
@@ -100,18 +102,20 @@ def _load(op: Decoder) -> Step:
     used = np.repeat(needed, dtype.itemsize) if any(needed) and not all(needed) else None
 
     def load(c: Cohort) -> None:
-        spans = locate(c, space, base(c), size, "read", offset)
+        spans = locate(c, site, space, base(c), size, "read", offset)
         parts = []
         for span in spans:
             lenient = span.region.owner != "grid" and not order
             if lenient and (missing := span.unwritten_bytes()) is not None:
-                note_read(span, site, keys, missing, hoisted=len(base(c).values) == 1)
-            parts.append(span.read(site, strong=strong, used=used, may_be_unwritten=lenient))
+                note_read(span, keys, missing, hoisted=len(base(c).values) == 1)
+            parts.append(span.read(scope=stamped, used=used, may_be_unwritten=lenient))
             if constant:
                 span.check_constant(used)
+            if volatile and span.region.shadow and span.region.owner != "thread":
+                c.wave.state(Flags).access(
+                    span, scope, reads=True, writes=False, acquires=order == "acquire", polls=bool(is_flag)
+                )
         values = gather(c, spans, parts)
-        if strong:
-            c.wave.clocks.observe(c, scope == "gpu" and spans[0].region.owner == "grid")
         if len(targets) == 1:
             targets[0](c, values)
         else:
@@ -123,22 +127,19 @@ def _load(op: Decoder) -> Step:
 
 @instruction("st")
 def _store(op: Decoder) -> Step:
-    space, (name, size), (order, scope) = op.take_space(), _take_shape(op), take_ordering(op)
+    space, (name, size), (order, scope) = op.take_space(), take_shape(op), take_ordering(op)
     op.take("wb", "cg", "cs", "wt")
     (base, offset), site = op.pointers(0), op.instruction
-    sources = [bits_source(op, item, name) for item in op.items(1)]
+    read = vector_source(op, 1, name)
 
     def store(c: Cohort) -> None:
-        if len(sources) == 1:
-            values = sources[0](c)
-        else:
-            values = interleave([source(c) for source in sources]).view(RAW[size]).ravel()
+        values = read(c)
         if order == "release":
-            c.wave.clocks.fence(c, scope)
-        for span in locate(c, space, base(c), size, "write", offset):
-            span.write(site, share(span, values), strong=bool(order))
-        if order:
-            c.wave.clocks.signal(c)
+            c.wave.state(Flags).fence(c, scope, acquires=False, releases=True)
+        for span in locate(c, site, space, base(c), size, "write", offset):
+            span.write(share(span, values), scope=scope if order else WEAK)
+            if order and span.region.owner != "thread":
+                c.wave.state(Flags).access(span, scope, reads=False, writes=True)
 
     return store
 
@@ -170,7 +171,7 @@ def _create_policy(op: Decoder) -> Step:
 
 
 @instruction("nanosleep", first="read", polls=True)
-@instruction("prefetch", "prefetchu", "applypriority", "griddepcontrol", "pmevent", first="read")
+@instruction("prefetch", "prefetchu", "applypriority", "griddepcontrol.launch_dependents", "pmevent", first="read")
 def _hint(op: Decoder) -> Step:
     op.modifiers.clear()
     return lambda c: None
@@ -179,6 +180,6 @@ def _hint(op: Decoder) -> Step:
 @instruction("trap", "brkpt")
 def _trap(op: Decoder) -> Step:
     def step(c: Cohort) -> None:
-        raise c.fault(0, "the kernel trapped")
+        raise c.fault(0, "trap", "the kernel trapped")
 
     return step

@@ -7,17 +7,18 @@ an agent of the race detector, so what its copies write can be read only by thos
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort, ThreadFault
+from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.findings import ThreadFault
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.ptx.syntax import Instruction
-from opspec.runtime.sim.sanitizer.access import Span, locate
-from opspec.runtime.sim.sanitizer.clocks import AGENTS, TIME_SHIFT
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
+from opspec.runtime.sim.sanitizer.access import locate
+from opspec.runtime.sim.sanitizer.clocks import AGENTS, Clocks, Knowledge
+from opspec.runtime.sim.sanitizer.flags import Flags
+from opspec.runtime.sim.sanitizer.history import CLUSTER, CTA, TIME_SHIFT
+from opspec.runtime.sim.sanitizer.span import Span
 
 WARPGROUP_AGENTS = 8  # the first agents are the warpgroups' tensor cores
 MAX_COUNT = (1 << 20) - 1
@@ -29,57 +30,77 @@ class Mbarrier:
     """The barrier at one address, in every block of a wave. Arrays are by slot."""
 
     def __init__(self, wave: Wave, name: str, agent: int) -> None:
-        self.wave, self.name, self.agent = wave, name, agent
+        self.wave, self.clocks, self.name, self.agent = wave, wave.state(Clocks), name, agent
         self._counters = np.zeros((9, len(wave.blocks)), np.int64)
         self.phase, self.expected, self.pending = self._counters[:3]
         self.announced, self.copied, self.in_flight = self._counters[3:6]  # bytes, in this phase
         self.needed, self.observed, self.issuer = self._counters[6:]  # phases that must be, and were, waited for
-        self.gathering, self.released = wave.clocks.new_objects(), wave.clocks.new_objects()
+        self.gathering, self.released = self.clocks.new_objects(), self.clocks.new_objects()
+        self.messages, self.delivered = np.zeros((2, len(wave.blocks)), object)  # likewise, releases from other blocks
         self.init_stamp = 0
         self._announcements: dict[Instruction, None] = {}
         self._copies: dict[Instruction, None] = {}
 
-    def init(self, c: Cohort, counts: np.ndarray) -> None:
+    def init(self, at: Span, counts: np.ndarray) -> None:
         if np.count_nonzero(wrong := (counts < 1) | (counts > MAX_COUNT)):
-            raise c.fault(wrong, f"an mbarrier for {counts[wrong.argmax()]} arrivals: expected 1 to {MAX_COUNT}")
-        self._counters[:, c.slot] = self.gathering[c.slot] = self.released[c.slot] = 0
-        self.expected[c.slot] = self.pending[c.slot] = counts
-        self.init_stamp = self.wave.clocks.timeline.now << TIME_SHIFT
+            message = f"an mbarrier for {counts[wrong.argmax()]} arrivals: expected 1 to {MAX_COUNT}"
+            raise at.threads.fault(wrong, "mbarrier", message)
+        self._counters[:, at.slots] = self.gathering[at.slots] = self.released[at.slots] = 0
+        self.expected[at.slots] = self.pending[at.slots] = counts
+        self.init_stamp = self.clocks.timeline.now << TIME_SHIFT
 
-    def announce(self, c: Cohort, site: Instruction, sizes: np.ndarray) -> None:
-        np.add.at(self.announced, c.slot, sizes)
-        self._announcements[site] = None
-        if np.count_nonzero(over := (self.announced - self.copied)[c.slot] > MAX_COUNT):
-            raise c.fault(over, f"wrong byte count: an mbarrier can expect at most {MAX_COUNT} bytes")
+    def announce(self, at: Span, sizes: np.ndarray) -> None:
+        np.add.at(self.announced, at.slots, sizes)
+        self._announcements[at.site] = None
+        if np.count_nonzero(over := (self.announced - self.copied)[at.slots] > MAX_COUNT):
+            raise at.threads.fault(
+                over, "mbarrier", f"wrong byte count: an mbarrier can expect at most {MAX_COUNT} bytes"
+            )
 
-    def deliver(self, c: Cohort, site: Instruction, sizes: np.ndarray) -> None:
-        np.add.at(self.copied, c.slot, sizes)
-        self._copies[site] = None
+    def deliver(self, at: Span, sizes: np.ndarray) -> None:
+        np.add.at(self.copied, at.slots, sizes)
+        self._copies[at.site] = None
 
-    def start_copy(self, c: Cohort, site: Instruction, sizes: np.ndarray) -> None:
+    def start_copy(self, at: Span, sizes: np.ndarray) -> None:
         """Count a copy whose writes have just been recorded under this barrier's agent."""
-        np.add.at(self.in_flight, c.slot, sizes)
-        self.needed[c.slot], self.issuer[c.slot] = self.phase[c.slot] + 1, c.ids
-        self._copies[site] = None
-        self.wave.clocks.release(c, self.gathering)
-        self.release_agent(c)
+        slots = at.slots
+        np.add.at(self.in_flight, slots, sizes)
+        self.needed[slots], self.issuer[slots] = self.phase[slots] + 1, at.threads.ids
+        self._copies[at.site] = None
+        self.release(at)
+        self.release_agent(at)
 
-    def release_agent(self, c: Cohort) -> None:
-        clocks = self.wave.clocks
-        self.gathering[c.slot, clocks.agent_column(self.agent)] = clocks.timeline.now
+    def release(self, at: Span, fenced_only: bool = False) -> None:
+        """Pass what the threads have done on to those who wait for this phase."""
+        c, hosts = at.threads, at.slots
+        if not fenced_only and not (self.clocks.clustered and np.count_nonzero(hosts != c.slot)):
+            self.clocks.release(c, self.gathering)
+            return
+        flags, seen = self.wave.state(Flags), self.clocks.new_objects()
+        self.clocks.release(c, seen)
+        for slot, host in dict.fromkeys(zip(c.slot.tolist(), hosts.tolist(), strict=True)):
+            row = flags.fenced_part(slot, seen[slot], CTA if slot == host else CLUSTER) if fenced_only else seen[slot]
+            if slot == host:
+                np.maximum(self.gathering[slot], row, out=self.gathering[slot])
+            else:
+                self.messages[host] |= flags.message(slot, row)
 
-    def arrive(self, c: Cohort, counts: np.ndarray) -> None:
-        before = self.pending.copy()
-        np.subtract.at(self.pending, c.slot, counts)
-        if np.count_nonzero(over := self.pending[c.slot] < 0):
-            slot = c.slot[over.argmax()]
+    def release_agent(self, at: Span) -> None:
+        self.gathering[at.slots, self.clocks.agent_column(self.agent)] = self.clocks.timeline.now
+
+    def arrive(self, at: Span, counts: np.ndarray) -> None:
+        before, slots = self.pending.copy(), at.slots
+        np.subtract.at(self.pending, slots, counts)
+        if np.count_nonzero(over := self.pending[slots] < 0):
+            slot = slots[over.argmax()]
             if before[slot]:
                 cause = f"too many arrivals: {before[slot] - self.pending[slot]} where it awaits {before[slot]} more"
             elif self.announced[slot] == self.copied[slot] + self.in_flight[slot]:
                 cause = f"stage reused too early: nobody has waited for the copies at {_places(self._copies)}"
             else:
                 cause = self._wrong_count(slot)
-            raise c.fault(over, f"{cause}; phase {self.phase[slot]} of {self.name} takes {self.expected[slot]} in all")
+            phase = f"phase {self.phase[slot]} of {self.name} takes {self.expected[slot]} in all"
+            raise at.threads.fault(over, "mbarrier", f"{cause}; {phase}")
 
     def advance(self) -> None:
         """End the phase wherever all its arrivals and bytes have come."""
@@ -88,6 +109,7 @@ class Mbarrier:
         if np.count_nonzero(ended):
             self.phase += ended
             self.pending[ended], self.released[ended] = self.expected[ended], self.gathering[ended]
+            self.delivered[ended] = self.messages[ended]
             self.announced[ended] = self.copied[ended] = 0
 
     def test(self, c: Cohort, parity: np.ndarray, acquires: bool) -> np.ndarray:
@@ -98,20 +120,31 @@ class Mbarrier:
             self.copied[slots] += self.in_flight[slots]
             self.in_flight[slots] = 0
             if np.count_nonzero(excess := landing & ((self.pending == 0) & (self.copied > self.announced))[c.slot]):
-                raise c.fault(excess, self._wrong_count(c.slot[excess.argmax()]))
+                raise c.fault(excess, "mbarrier", self._wrong_count(c.slot[excess.argmax()]))
             self.advance()
             ended = (self.phase[c.slot] ^ parity) & 1 == 1
         if count := np.count_nonzero(ended):
             passing = c if count == c.size else c.subset(np.flatnonzero(ended))
             self.observed[passing.slot] = self.phase[passing.slot]
-            if acquires:
-                self.wave.clocks.acquire(passing, self.released)
+            self._acquire(passing, acquires)
         return ended
+
+    def _acquire(self, c: Cohort, acquires: bool) -> None:
+        """A relaxed wait only observes, and leaves the rest to a fence."""
+        if acquires:
+            self.clocks.acquire(c, self.released)
+        for warp in c.warps.tolist() if self.clocks.clustered or not acquires else ():
+            flags, slot = self.wave.state(Flags), warp // self.clocks.warps_per_block
+            if acquires:
+                flags.acquire(warp, self.delivered[slot])
+            else:
+                own = flags.message(slot, self.released[slot], CTA)
+                self.clocks.learn(warp, Knowledge(cta=own, cluster=self.delivered[slot]))
 
     def check_waited(self) -> None:
         if np.count_nonzero(abandoned := self.needed > self.observed):
             message = f"missing wait: the block ended, but nobody waited for the copies at {_places(self._copies)}"
-            raise ThreadFault(message, int(self.issuer[abandoned.argmax()]))
+            raise ThreadFault("wait", message, int(self.issuer[abandoned.argmax()]))
 
     def explain(self, slot: int) -> str | None:
         """Say what about this barrier could have caused a deadlock."""
@@ -141,23 +174,23 @@ class Mbarriers:
         self.wave = wave
         self.at: dict[int, Mbarrier] = {}
 
-    def create(self, span: Span, site: Instruction) -> Mbarrier:
-        span.write(site, _VALID)
+    def create(self, span: Span) -> Mbarrier:
+        span.write(_VALID)
         if span.low not in self.at:
             name = f"the mbarrier at {span.region.describe(span.low - span.region.start)}"
             agent = WARPGROUP_AGENTS + len(self.at) % (AGENTS - WARPGROUP_AGENTS)
             self.at[span.low] = Mbarrier(self.wave, name, agent)
         return self.at[span.low]
 
-    def find(self, span: Span, site: Instruction) -> Mbarrier:
+    def find(self, span: Span) -> Mbarrier:
         barrier = self.at.get(span.low)
         if np.count_nonzero(invalid := span.peek() != _VALID) or barrier is None:
             place = span.region.describe(span.low - span.region.start)
             raise span.threads.fault(
-                invalid, f"there is no mbarrier at {place}: it was not initialised, or overwritten"
+                invalid, "mbarrier", f"there is no mbarrier at {place}: it was not initialised, or overwritten"
             )
-        if barrier.init_stamp >= self.wave.clocks.settled:
-            span.read(site)
+        if barrier.init_stamp >= span.clocks.settled:
+            span.read()
         return barrier
 
     def finish(self) -> None:
@@ -178,10 +211,12 @@ def by_value(c: Cohort, values: np.ndarray) -> Iterator[tuple[int, Cohort, Posit
         yield value, c.subset(pick), pick
 
 
-def locate_barriers(c: Cohort, space: str, addresses: np.ndarray) -> Iterator[tuple[Span, Positions]]:
+def locate_barriers(
+    c: Cohort, site: Instruction, space: str, addresses: np.ndarray
+) -> Iterator[tuple[Span, Positions]]:
     """Yield the 8 bytes of each barrier that the threads name, and those threads' positions."""
     for address, threads, positions in by_value(c, addresses):
-        (span,) = locate(threads, space, np.array([address]), 8, "read")
+        (span,) = locate(threads, site, space, np.array([address]), 8, "read")
         if span.region.owner != "block":
-            raise threads.fault(0, f"an mbarrier must be in shared memory, not in {span.region.name}")
+            raise threads.fault(0, "mbarrier", f"an mbarrier must be in shared memory, not in {span.region.name}")
         yield span, positions

@@ -6,49 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
+from opspec.runtime.sim.engine.cohort import Cohort, Step
 from opspec.runtime.sim.engine.decoder import Decoder
-from opspec.runtime.sim.engine.table import Gate, Step, instruction
+from opspec.runtime.sim.engine.lanes import FULL, LANE_BITS, by_lane, members_gate, source_lanes
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.sanitizer.clocks import clocks_of
 
-FULL = 0xFFFFFFFF
 _UNDEFINED = 0x7F7F7F7F  # what a shuffle from an absent lane gives: large as an integer and as a float
-_LANE_BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
-
-
-def members_gate(op: Decoder) -> Gate:
-    """Wait for the lanes named by the last operand, except those that have exited."""
-    read = op.source(len(op.operands) - 1, "b32")
-
-    def gate(c: Cohort) -> bool | np.ndarray:
-        mask = read(c)
-        if len(mask) == 1 and mask[0] == FULL and c.whole_warps:
-            return True
-        if np.count_nonzero(outside := mask & _LANE_BITS[c.lane] == 0):
-            named = int(c.full(mask)[outside.argmax()])
-            raise c.fault(outside, f"the member mask {named:#010x} leaves out this thread's own lane")
-        return mask & (c.wave.alive_lanes & ~c.lanes_present)[c.warp] == 0
-
-    return gate
-
-
-def whole_warp_gate(op: Decoder) -> Gate:
-    """Wait for all 32 lanes, for an instruction that is undefined without them."""
-
-    def gate(c: Cohort) -> bool | np.ndarray:
-        if c.whole_warps:
-            return True
-        if np.count_nonzero(short := c.wave.alive_lanes[c.warp] != FULL):
-            raise c.fault(short, "divergent warp: all 32 lanes must run this instruction, but some have exited")
-        return c.lanes_present[c.warp] == FULL
-
-    return gate
-
-
-def _by_lane(c: Cohort, values: np.ndarray, absent: int = 0) -> np.ndarray:
-    """Spread values over every lane of the wave."""
-    spread = np.full(c.wave.size, absent, values.dtype)
-    spread[c.ids] = values
-    return spread
 
 
 @instruction("activemask")
@@ -59,7 +23,7 @@ def _active_mask(op: Decoder) -> Step:
 
 @instruction("bar.warp.sync", first="read", gate=members_gate)
 def _sync_warp(op: Decoder) -> Step:
-    return lambda c: c.wave.clocks.sync_warps(c)
+    return lambda c: clocks_of(c).sync_warps(c)
 
 
 @instruction("elect.sync", gate=members_gate)
@@ -72,20 +36,9 @@ def _elect(op: Decoder) -> Step:
         lowest = np.bitwise_count(~lanes & lanes - 1)
         write_leader(c, lowest.astype(np.uint32))
         write_elected(c, lowest == c.lane)
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step
-
-
-def _source_lanes(mode: str, lane: np.ndarray, b: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    b, segment = b & 31, control >> 8 & 31
-    bound = lane & segment | control & 31 & ~segment
-    if mode == "idx":
-        source = lane & segment | b & ~segment
-    else:
-        source = lane - b if mode == "up" else lane + b if mode == "down" else lane ^ b
-    valid = source >= bound if mode == "up" else source <= bound
-    return np.where(valid, source, lane), valid
 
 
 @instruction("shfl.sync", gate=members_gate)
@@ -98,18 +51,18 @@ def _shuffle(op: Decoder) -> Step:
 
     def step(c: Cohort) -> None:
         values, delta, bounds, members = a(c), b(c), control(c), mask(c)
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
         if len(delta) == len(bounds) == len(members) == 1 and members[0] == FULL and c.whole_warps:
             key = delta.item() & 31, bounds.item()
             if key not in patterns:
-                patterns[key] = _source_lanes(mode, np.arange(32), delta, bounds)
+                patterns[key] = source_lanes(mode, np.arange(32), delta, bounds)
             source, valid = patterns[key]
             write(c, values if len(values) == 1 else values.reshape(-1, 32).take(source, axis=1).ravel())
             valid = np.tile(valid, c.size // 32) if write_valid else valid
         else:
-            source, valid = _source_lanes(mode, c.lane, delta, bounds)
-            fetched = _by_lane(c, values, _UNDEFINED)[c.ids - c.lane + source]
-            write(c, np.where(members & _LANE_BITS[source], fetched, _UNDEFINED))
+            source, valid = source_lanes(mode, c.lane, delta, bounds)
+            fetched = by_lane(c, values, _UNDEFINED)[c.ids - c.lane + source]
+            write(c, np.where(members & LANE_BITS[source], fetched, _UNDEFINED))
         if write_valid:
             write_valid(c, valid)
 
@@ -130,14 +83,14 @@ def _vote(op: Decoder) -> Step:
     def step(c: Cohort) -> None:
         voters = mask(c) & c.lanes_present[c.warp]
         write(c, outcome(c.lane_masks(votes(c))[c.warp] & voters, voters))
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step
 
 
 def _peers(c: Cohort, values: np.ndarray) -> np.ndarray:
     """Return, for each thread, the values of its warp's 32 lanes."""
-    return _by_lane(c, values).reshape(-1, 32)[c.warp]
+    return by_lane(c, values).reshape(-1, 32)[c.warp]
 
 
 @instruction("match", gate=members_gate)
@@ -153,7 +106,7 @@ def _match(op: Decoder) -> Step:
         write(c, equal * (equal == members) if everyone else equal)
         if write_flag:
             write_flag(c, equal == members)
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step
 
@@ -181,9 +134,9 @@ def _reduce(op: Decoder) -> Step:
         if len(members) == 1 and members[0] == FULL and c.whole_warps:
             write(c, reduce(values.reshape(-1, 32), axis=1, dtype=values.dtype).repeat(32))
         else:
-            inside = (members & c.lanes_present[c.warp])[:, None] & _LANE_BITS != 0
+            inside = (members & c.lanes_present[c.warp])[:, None] & LANE_BITS != 0
             neutral = 0 if operation in ("add", "xor") else values[:, None]
             write(c, reduce(np.where(inside, _peers(c, values), neutral), axis=1, dtype=values.dtype))
-        c.wave.clocks.converge(c)
+        clocks_of(c).converge(c)
 
     return step

@@ -10,22 +10,21 @@ import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opspec.runtime.sim.engine.cohort import Cohort
-from opspec.runtime.sim.engine.decoder import Decoder, Unsupported
-from opspec.runtime.sim.engine.table import Gate, Step, instruction
+from opspec.runtime.sim.engine.cohort import Cohort, Gate, Step
+from opspec.runtime.sim.engine.decoder import Decoder
+from opspec.runtime.sim.engine.layout import Unsupported
+from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.engine.wave import Wave
 from opspec.runtime.sim.instructions.matrix import ELEMENTS, fragment_reader, sums_to_registers
-from opspec.runtime.sim.instructions.proxy import require_fence
 from opspec.runtime.sim.ptx.syntax import Register, Vector
 from opspec.runtime.sim.ptx.tensor_map import swizzled
 from opspec.runtime.sim.sanitizer.access import gather, locate
 from opspec.runtime.sim.sanitizer.accumulators import PRODUCT, Products
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.engine.wave import Wave
+from opspec.runtime.sim.sanitizer.clocks import clocks_of
+from opspec.runtime.sim.sanitizer.proxy import check_async_read
 
 Matrices = Callable[[Cohort], np.ndarray]  # [warpgroup, m or n, k]
 _SWIZZLES = (0, 128, 64, 32)
@@ -44,7 +43,7 @@ def _warpgroup_gate(op: Decoder) -> Gate:
             cause = (
                 "all 128 threads from a multiple of 128 must run this instruction, but some are missing or have exited"
             )
-            raise c.fault(short, f"divergent warpgroup: {cause}")
+            raise c.fault(short, "divergence", f"divergent warpgroup: {cause}")
         return np.bincount(first)[first] == 128
 
     return gate
@@ -75,13 +74,17 @@ def _shared_operand(op: Decoder, position: int, name: str, rows: int, transposed
     def load(c: Cohort) -> np.ndarray:
         descriptors = c.full(read(c)).reshape(-1, 128)
         if np.count_nonzero(differs := descriptors != descriptors[:, :1]):
-            raise c.fault(differs.ravel(), "the threads of a warpgroup give different matrix descriptors")
+            raise c.fault(differs.ravel(), "operand", "the threads of a warpgroup give different matrix descriptors")
         addresses = np.concatenate([_piece_addresses(item, rows, transposed) for item in descriptors[:, 0].tolist()])
         threads = c.subset((np.arange(0, c.size, 128)[:, None] + readers).ravel())
-        spans = locate(threads, "shared", addresses, 16, "read")
-        pieces = gather(threads, spans, [span.read(site, agent=span.threads.tid >> 7) for span in spans])
+        spans = locate(threads, site, "shared", addresses, 16, "read")
+        pieces = gather(
+            threads,
+            spans,
+            [span.read(agent=span.clocks.agent(span.threads.slot, span.threads.tid >> 7)) for span in spans],
+        )
         for span in spans:
-            require_fence(span)
+            check_async_read(span)
         values = elements(pieces.view(np.uint32))
         if transposed:
             values = values.reshape(-1, 16, 8).swapaxes(1, 2)
@@ -111,6 +114,7 @@ def _multiply(op: Decoder) -> Step:
         read_a = _shared_operand(op, 1, a_type, 64, bool(transposes[-2]))
     read_b = _shared_operand(op, 2, b_type, width, bool(transposes[-1]))
     keys = [op.key(item) for item in op.items(0) if isinstance(item, Register)]
+    fragments = op.keys(op.operands[1]) if isinstance(op.operands[1], Vector) else []
     addends = op.sources(0, "f32" if result == "f32" else "b32")
 
     def step(c: Cohort) -> None:
@@ -124,16 +128,15 @@ def _multiply(op: Decoder) -> Step:
             held = held.reshape(-1, c.size, 2).swapaxes(1, 2) if result == "f16" else held.reshape(total.shape)
             total += held if adding.all() else np.where(adding, held, 0)
         c.update(zip(keys, sums_to_registers(total, result, saturating).reshape(len(keys), -1), strict=True))
-        c.wave.state(Products).issue(c, keys)
-        c.wave.clocks.converge(c)
+        c.wave.state(Products).issue(c, op.instruction, keys, fragments)
+        clocks_of(c).converge(c)
 
     return step
 
 
 @instruction("wgmma.fence.sync.aligned", gate=_warpgroup_gate)
 def _fence(op: Decoder) -> Step:
-    """ptxas adds any that are missing, so there is nothing to check."""
-    return lambda c: None
+    return lambda c: c.wave.state(Products).fence(c, op.instruction)
 
 
 @instruction("wgmma.commit_group.sync.aligned", gate=_warpgroup_gate)
@@ -146,8 +149,8 @@ def _wait(op: Decoder) -> Step:
     pending = op.constant(0)
 
     def step(c: Cohort) -> None:
-        products, clocks = c.wave.state(Products), c.wave.clocks
-        products.wait(c, pending)
+        products, clocks = c.wave.state(Products), clocks_of(c)
+        products.wait(c, op.instruction, pending)
         clocks.rows[c.warps, clocks.agent_column(c.tid[::32] >> 7)] = products.finished[c.warps]
 
     return step
@@ -162,7 +165,7 @@ def _register_counts(wave: Wave) -> np.ndarray:
 def _set_registers(op: Decoder) -> Step:
     count = op.constant(0)
     op.ignore("inc", "dec", "sync", "aligned", "u32")
-    (blocks,) = op.routine.kernel.function.directives.get("minnctapersm", (1,))
+    (blocks,) = op.frame.kernel.function.directives.get("minnctapersm", (1,))
 
     def step(c: Cohort) -> None:
         counts = c.wave.state(_register_counts)
@@ -171,7 +174,9 @@ def _set_registers(op: Decoder) -> Step:
         if np.count_nonzero(over := 128 * counts.sum(axis=1)[c.slot] > budget):
             asked = counts[c.slot[over.argmax()]].tolist()
             raise c.fault(
-                over, f"deadlock: the warpgroups ask for {asked} registers a thread, and have {budget // 128}"
+                over,
+                "deadlock",
+                f"deadlock: the warpgroups ask for {asked} registers a thread, and have {budget // 128}",
             )
 
     return step

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal, NamedTuple
 
-from opspec.runtime.sim.engine.table import lookup
 from opspec.runtime.sim.ptx.syntax import Address, Function, Instruction, Label, Vector, registers_in
 
 _TRANSFERS = ("bra", "brx", "call", "ret", "exit")
+First = Literal["written", "read", "updated"]
+
+
+class Traits(NamedTuple):
+    """What control flow needs to know about an opcode."""
+
+    first: First = "read"  # what happens to the registers of the first operand, unless it is an address
+    waits: bool = False  # threads may be held up before it
+    polls: bool = False  # a loop around it may be waiting for another thread
+
+
+TraitsOf = Callable[[str], Traits]
 
 
 @dataclass(eq=False)
@@ -23,10 +36,7 @@ class Node:
     writes: int = 0
     live_in: int = 0
     live_out: int = 0
-
-    @cached_property
-    def effects(self) -> list[tuple[int, int, int]]:
-        return [effects(instruction) for instruction in self.instructions]
+    effects: list[tuple[int, int, int]] = field(default_factory=list)  # of each instruction
 
     @cached_property
     def lines(self) -> set[tuple[str, int]]:
@@ -50,25 +60,35 @@ class Node:
         return found
 
 
-def effects(instruction: Instruction) -> tuple[int, int, int]:
+def _effects(instruction: Instruction, first: First) -> tuple[int, int, int]:
     """Return the registers that an instruction reads, may write, and is sure to overwrite."""
-    operands, definition = instruction.operands, lookup(instruction.opcode)
+    operands = instruction.operands
     reads = 1 << instruction.guard.number if instruction.guard else 0
-    if not operands or not definition or definition.first == "read" or isinstance(operands[0], Address):
+    if not operands or first == "read" or isinstance(operands[0], Address):
         return reads | registers_in(Vector(operands)), 0, 0
     for operand in operands[1:]:
         reads |= registers_in(operand)
     writes = registers_in(operands[0])
-    if definition.first == "updated":
+    if first == "updated":
         return reads | writes, writes, 0
     return reads, writes, 0 if instruction.guard else writes
 
 
-def analyse(function: Function) -> list[Node]:
+def analyse(function: Function, traits: TraitsOf) -> list[Node]:
     """Return the function's reachable blocks by rank. The first is its entry."""
-    nodes = _order(_split(function.body))
+    nodes = _order(_split(function.body, traits), traits)
+    for node in nodes:
+        node.effects = [_effects(item, traits(item.opcode).first) for item in node.instructions]
     _find_live_registers(nodes)
     return nodes
+
+
+def is_block_barrier(site: Instruction) -> bool:
+    """Tell whether all of a block's threads must reach this very instruction."""
+    name, *words = (word for word in site.opcode.split(".") if word != "cta")
+    if name not in ("bar", "barrier") or words[0] not in ("sync", "red"):
+        return False
+    return (name == "bar" or "aligned" in words) and len(site.operands) == (3 if words[0] == "red" else 1)
 
 
 def _transfer(instruction: Instruction) -> str:
@@ -76,15 +96,15 @@ def _transfer(instruction: Instruction) -> str:
     return mnemonic if mnemonic in _TRANSFERS else ""
 
 
-def _split(body: list[Instruction]) -> Node:
+def _split(body: list[Instruction], traits: TraitsOf) -> Node:
     labels = [label for item in body if item.label for label in item.label.table or (item.label,)]
     starts = {label.position for label in labels}
     nodes: list[Node] = []
     at: dict[int, Node] = {}
     closed = True
     for position, instruction in enumerate(body):
-        transfer, definition = _transfer(instruction), lookup(instruction.opcode)
-        alone = bool(transfer not in ("", "bra") or (definition and definition.gate))
+        transfer = _transfer(instruction)
+        alone = transfer not in ("", "bra") or traits(instruction.opcode).waits
         if closed or position in starts or (alone and not transfer):
             at[position] = Node([])
             nodes.append(at[position])
@@ -110,7 +130,7 @@ def _split(body: list[Instruction]) -> Node:
     return nodes[0]
 
 
-def _order(entry: Node) -> list[Node]:
+def _order(entry: Node, traits: TraitsOf) -> list[Node]:
     """Sort blocks topologically with each loop in one piece, so that running the lowest first reconverges threads."""
     finished: list[Node] = []
     predecessors: dict[Node, list[Node]] = {entry: []}
@@ -142,15 +162,9 @@ def _order(entry: Node) -> list[Node]:
     nodes = sorted(finished, key=lambda node: [number[item] for item in (*headers[node], node)])
     for rank, node in enumerate(nodes):
         node.rank = rank
-        if headers[node] and any(map(_polls, node.instructions)):
+        if headers[node] and any(traits(item.opcode).polls for item in node.instructions):
             headers[node][-1].polls = True
     return nodes
-
-
-def _polls(instruction: Instruction) -> bool:
-    definition = lookup(instruction.opcode)
-    polls = definition.polls if definition else False
-    return polls if isinstance(polls, bool) else any(word in polls for word in instruction.opcode.split("."))
 
 
 def _find_live_registers(nodes: list[Node]) -> None:

@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opspec.errors import KernelFault
 from opspec.runtime.sim.ptx.syntax import (
     DTYPES,
     RAW,
@@ -26,7 +25,9 @@ from opspec.runtime.sim.ptx.syntax import (
     Variable,
     Vector,
 )
+from opspec.runtime.sim.reports import NotSimulated
 
+_WAIVER = re.compile(r"^// opspec: ignore\[(.*?)\] at (.*):(\d+)$", re.M)  # the compiler appends these
 _NOISE = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/|\.section\s[^{]*\{[^}]*\}', re.S)
 _STATEMENT = re.compile(
     r"""\s*(?:
@@ -74,7 +75,9 @@ def parse(ptx: str) -> Program:
             parser.read(match)
         except (ValueError, LookupError, SyntaxError) as error:
             statement = " ".join(match[0].split())[:200]
-            raise KernelFault(f"{parser.location}: the simulator cannot read the PTX `{statement}`") from error
+            raise NotSimulated(f"{parser.location}: the simulator cannot read the PTX `{statement}`") from error
+    for kinds, file, line in _WAIVER.findall(ptx):
+        parser.program.waivers[file.lstrip("/"), int(line)] = frozenset(kinds.split(","))
     return parser.program
 
 

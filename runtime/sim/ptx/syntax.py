@@ -14,8 +14,8 @@ DTYPES: dict[str, np.dtype] = {
     name: np.dtype(dtype)
     for dtype, names in {
         "bool": "pred",
-        "uint8": "b8 u8",
-        "uint16": "b16 u16 f16 bf16 e4m3x2 e5m2x2",
+        "uint8": "b8 u8 e2m1x2",
+        "uint16": "b16 u16 f16 bf16 e4m3x2 e5m2x2 ue8m0x2",
         "uint32": "b32 u32 f16x2 bf16x2 tf32 u16x2 s16x2",
         "uint64": "b64 u64 f32x2",
         "int8": "s8",
@@ -28,7 +28,10 @@ DTYPES: dict[str, np.dtype] = {
     }.items()
     for name in names.split()
 }
+WIDEST = 32  # bytes in one access
 RAW: dict[int, np.dtype] = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)}
+# opspec's device library, and NVIDIA's headers from its wheels or its toolkit.
+_LIBRARY_HEADER = re.compile(r"^lib/|(^|/)(nvidia|cuda[-.\d]*)/(.*/)?include/|__nv_nvrtc_builtin_header")
 
 
 class Location(NamedTuple):
@@ -44,8 +47,13 @@ class Location(NamedTuple):
         if self.caller:
             yield from self.caller.chain()
 
+    def own_lines(self) -> list[tuple[str, int]]:
+        """Return the frames in the user's code, innermost first, or the outermost frame if all are in headers."""
+        frames = list(self.chain()) or [(self.file, self.line)]
+        return [frame for frame in frames if not _LIBRARY_HEADER.search(frame[0])] or frames[-1:]
+
     def __str__(self) -> str:
-        return ", called from ".join(f"{file}:{line}" for file, line in self.chain())
+        return ", called from ".join(f"{file}:{line}" for file, line in self.own_lines())
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,3 +175,4 @@ class Program:
     target: str = ""
     variables: list[Variable] = field(default_factory=list)
     functions: dict[str, Function] = field(default_factory=dict)
+    waivers: dict[tuple[str, int], frozenset[str]] = field(default_factory=dict)  # kinds of finding, by file and line

@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import math
+import mmap
 from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
-from opspec.errors import ArgumentError, KernelFault
-from opspec.runtime.sim.sanitizer.clocks import Timeline
-from opspec.runtime.sim.sanitizer.region import FIRST_ARRAY, SEGMENT_BITS, WIDEST, Region, padded_size, segment_start
+from opspec.errors import ArgumentError
+from opspec.runtime.sim.engine.layout import FIRST_ARRAY, SEGMENT_BITS, segment_start
+from opspec.runtime.sim.ptx.syntax import WIDEST
+from opspec.runtime.sim.reports import Fault
+from opspec.runtime.sim.sanitizer.history import Timeline
+from opspec.runtime.sim.sanitizer.region import Region, padded_size
 
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
+_LARGEST_WITH_GAPS = 1 << 31  # a larger array can only be sparse, and a map of its gaps would not be
 _ROLES = ("input", "inout", "output", "scratch")
+
+
+def sparse_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return zeros that take memory only where they are written, for a sample of a huge grid."""
+    count = math.prod(shape)
+    size = max(count * np.dtype(dtype).itemsize, 1)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
 class _HostArray(Region):
@@ -20,7 +35,7 @@ class _HostArray(Region):
         host = array.__array_interface__["data"][0]
         axes = list(zip(array.shape, array.strides, strict=True))
         size = sum((extent - 1) * stride for extent, stride in axes) + array.itemsize if array.size else 0
-        if size >= 1 << SEGMENT_BITS - 2:
+        if size > 1 << SEGMENT_BITS - 2:
             raise ArgumentError(f"{name} spans {size} bytes, which is more than the simulator can address.")
         data = None
         if size:  # padded to whole accesses; the padding is on the same page as the array, and is never touched
@@ -35,11 +50,12 @@ class _HostArray(Region):
             initialised=role in ("input", "inout"),
         )
         self.array, self.label, self.role = array, name, role
+        self.is_argument = role != "scratch"
         covered = array.itemsize
         for extent, stride in sorted(axes, key=lambda axis: axis[1]):
             if stride <= covered:
                 covered += (extent - 1) * stride
-        if covered < size:
+        if covered < size <= _LARGEST_WITH_GAPS:
             self.gaps = np.zeros(len(self.data), np.uint8)
             self._by_element(self.gaps, 1)[...] = 1
 
@@ -72,9 +88,10 @@ class _HostArray(Region):
         unwritten = ~self._by_element(table, shadow.granule).all(axis=-1)
         if count := np.count_nonzero(unwritten):
             index = [int(item) for item in np.unravel_index(unwritten.argmax(), array.shape)]
-            raise KernelFault(
+            raise Fault(
                 f"output left unwritten: no thread wrote {self.label}{index}. "
-                f"Of its {array.size} elements, in shape {array.shape}, {count} were never written."
+                f"Of its {array.size} elements, in shape {array.shape}, {count} were never written.",
+                "unwritten",
             )
 
 
@@ -100,6 +117,11 @@ class Memory:
         segment = FIRST_ARRAY + len(self.regions)
         self.regions[segment] = _HostArray(name, array, role, segment)
         return self.regions[segment].start
+
+    def stop_checking(self) -> None:
+        """Keep no record of accesses from now on. Bounds are still checked."""
+        for region in self.regions.values():
+            region.shadow = None
 
     def granules_written(self) -> int:
         shadows = [region.shadow for region in self.regions.values() if region.shadow]

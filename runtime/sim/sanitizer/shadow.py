@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from opspec.runtime.sim.sanitizer.clocks import ACTOR, BY_AGENT, PENDING, STRONG
-
-if TYPE_CHECKING:
-    from opspec.runtime.sim.sanitizer.access import Span
+from opspec.runtime.sim.engine.wave import ACTOR
+from opspec.runtime.sim.sanitizer.equal_stores import EqualStore
+from opspec.runtime.sim.sanitizer.history import PENDING
 
 _LOG_ENTRIES, _LOG_ELEMENTS = 256, 1 << 20
+_EQUAL_STORES = 64
 _NOTHING = None, np.zeros(0)
-
-
-class Conflict(NamedTuple):
-    position: int  # in the span
-    stamp: int
-    earlier: str  # "read" or "write"
 
 
 class _Read(NamedTuple):
@@ -44,9 +38,10 @@ class Shadow:
         self._tables: dict[tuple[str, int], np.ndarray] = {}
         self._gathered: tuple[np.ndarray | None, np.ndarray] = _NOTHING
         self.latest_write = 0
-        self._latest_read = 0
+        self.latest_read = 0
         self._log: list[_Read] = []
         self._logged = 0
+        self.equal_stores: list[EqualStore] = []
 
     def table(self, name: str, size: int) -> np.ndarray:
         """Return one kind of stamp, with a row for each aligned piece of `size` bytes."""
@@ -62,68 +57,48 @@ class Shadow:
         table = self._tables[name, size] = self.stamps[name].reshape(-1, size // self.granule)
         return table
 
-    def writes_at(self, span: Span) -> np.ndarray:
-        """Return the stamps under a read. Its two checks, one straight after the other, share them."""
-        if self._gathered[0] is not span.index:
-            self._gathered = span.index, self.table("write", span.size).take(span.index, axis=0)
+    def under(self, name: str, index: np.ndarray, size: int) -> np.ndarray:
+        """Return one kind of stamp under an access, as [thread, granule]."""
+        return self.table(name, size).take(index, axis=0)
+
+    def writes_at(self, index: np.ndarray, size: int) -> np.ndarray:
+        """The checks of one access, one straight after the other, share these stamps."""
+        if self._gathered[0] is not index:
+            self._gathered = index, self.under("write", index, size)
         return self._gathered[1]
 
-    def conflict_with_read(self, span: Span, floor: int, mark: int, used: np.ndarray | None) -> Conflict | None:
-        if self.latest_write < floor:
-            return None
-        seen = self.writes_at(span)
-        if used is not None:
-            seen = seen * used.reshape(-1, self.granule).any(axis=1)
-        return _conflict(span, seen, floor, mark, "write")
-
-    def conflict_with_write(self, span: Span, floor: int, mark: int, values: np.ndarray | None) -> Conflict | None:
-        if self.latest_write >= floor:
-            seen = self.table("write", span.size).take(span.index, axis=0)
-            found = _conflict(span, seen, floor, mark, "write")
-            if found and values is not None:  # threads may all store the same value
-                same = (span.peek().view(np.uint8) == values.view(np.uint8)).reshape(len(seen), -1, self.granule)
-                found = _conflict(span, seen * ((seen >= BY_AGENT) | ~same.all(axis=2)), floor, mark, "write")
-            if found:
-                return found
-        if "holds" in self.stamps:
-            holds = self.table("holds", span.size).take(span.index, axis=0)
-            if np.count_nonzero(holds):
-                return _conflict(span, self.table("held", span.size)[span.index] * (holds > 0), floor, 0, "read")
-        if self._log:
-            self._record_reads(floor, span.low, span.high)
-        if self._latest_read >= floor:
-            for name in ("read", "other read"):
-                seen = self.table(name, span.size).take(span.index, axis=0)
-                if found := _conflict(span, seen, floor, mark, "read"):
-                    return found
-        return None
-
-    def note_write(self, span: Span, actors: np.ndarray, mark: int) -> None:
-        table, stamps = self.table("write", span.size), actors | mark
+    def note_write(self, index: np.ndarray, size: int, stamps: np.ndarray) -> None:
+        table = self.table("write", size)
         if table.shape[1] == 1:
-            table.ravel()[span.index] = stamps
+            table.ravel()[index] = stamps
         else:
-            table[span.index] = stamps[:, None]
-        self.latest_write = max(self.latest_write, mark)
+            table[index] = stamps[:, None]
+        self.latest_write = max(self.latest_write, stamps.item(0))
         self._gathered = _NOTHING
 
-    def note_read(self, span: Span, floor: int, actors: np.ndarray, mark: int) -> None:
-        self._log.append(_Read(span.low, span.high, span.size, span.index, actors, mark))
+    def note_equal(self, store: EqualStore) -> None:
+        self.equal_stores.append(store)
+        del self.equal_stores[:-_EQUAL_STORES]
+
+    def note_read(
+        self, low: int, high: int, size: int, index: np.ndarray, actors: np.ndarray, mark: int, floor: int
+    ) -> None:
+        self._log.append(_Read(low, high, size, index, actors, mark))
         self._logged += len(actors)
         if len(self._log) > _LOG_ENTRIES or self._logged > _LOG_ELEMENTS:
             self._log = [read for read in self._log if read.mark >= floor]
             self._logged = sum(len(read.actors) for read in self._log)
             if 2 * len(self._log) > _LOG_ENTRIES or 2 * self._logged > _LOG_ELEMENTS:
-                self._record_reads(floor, 0, 1 << 63)
+                self.record_reads(floor, 0, 1 << 63)
 
-    def hold(self, span: Span, change: int, mark: int = 0) -> None:
+    def hold(self, index: np.ndarray, size: int, change: int, stamps: np.ndarray | None = None) -> None:
         """Count asynchronous reads in or out. While there are any, every write conflicts."""
-        holds = self.table("holds", span.size)
-        np.add.at(holds.ravel(), _granules(span.index, holds.shape[1]), change)
-        if change > 0:
-            self.table("held", span.size)[span.index] = (span.threads.actor | mark | PENDING)[:, None]
+        holds = self.table("holds", size)
+        np.add.at(holds.ravel(), _granules(index, holds.shape[1]), change)
+        if stamps is not None:
+            self.table("held", size)[index] = (stamps | PENDING)[:, None]
 
-    def _record_reads(self, floor: int, low: int, high: int) -> None:
+    def record_reads(self, floor: int, low: int, high: int) -> None:
         """Move the logged reads that may touch these addresses into the tables."""
         log, self._log, self._logged = self._log, [], 0
         for read in log:
@@ -139,38 +114,13 @@ class Shadow:
             before = last.take(index)
             last[index] = stamps
             after = last.take(index)
-            if self._latest_read >= floor:
+            if self.latest_read >= floor:
                 displaced = ((before ^ after) & ACTOR != 0) & (before >= floor)
                 other[index[displaced]] = before[displaced]
             if np.count_nonzero(shared := after != stamps):  # of several readers at once, keep the first and last
                 other[index[shared][::-1]] = stamps[shared][::-1]
-            self._latest_read = max(self._latest_read, read.mark)
+            self.latest_read = max(self.latest_read, read.mark)
 
 
 def _granules(index: np.ndarray, count: int) -> np.ndarray:
     return index if count == 1 else (index[:, None] * count + np.arange(count)).ravel()
-
-
-def _conflict(span: Span, seen: np.ndarray, floor: int, mark: int, earlier: str) -> Conflict | None:
-    """Return an access among those `seen` that is not ordered before this one."""
-    latest = seen.item(seen.argmax())
-    if latest < floor:
-        return None
-    c = span.threads
-    suspect = c.wave.clocks.unseen(seen, c) if span.region.owner == "block" else seen >= floor
-    if not np.count_nonzero(suspect):
-        return None
-    suspect &= seen & ACTOR != c.actor[:, None]
-    if latest >= PENDING:
-        suspect |= seen >= PENDING
-    if mark & STRONG:
-        suspect &= seen & STRONG == 0
-    if not np.count_nonzero(suspect):
-        return None
-    if seen.shape[1] > 1:
-        suspect[:, 1:] &= seen[:, 1:] != seen[:, :-1]
-    places = suspect.ravel().nonzero()[0]
-    positions, stamps = places // seen.shape[1], seen.take(places)
-    ordered = c.wave.clocks.ordered(stamps, c.warp.take(positions), earlier == "read")
-    first = ordered.argmin()
-    return None if ordered[first] else Conflict(int(positions[first]), int(stamps[first]), earlier)

@@ -99,9 +99,9 @@ struct Gram {
       issue(run, tile, true);
       meanwhile(k);
       wgmma_wait<1>();
-      shared.pipeline.release(step - 2);
+      shared.pipeline.release_after_wgmma(step - 2);
       wgmma_wait<0>(run);
-      shared.pipeline.release(step - 1);
+      shared.pipeline.release_after_wgmma(step - 1);
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; ++i) d[i] += run[i];
     }
@@ -113,14 +113,14 @@ struct Gram {
       do {
         issue(sums, tile, true);
         wgmma_wait<1>();
-        if (k > 0) shared.pipeline.release(step - 2);
+        if (k > 0) shared.pipeline.release_after_wgmma(step - 2);
         meanwhile(k);
       } while ((k += GRAM_STEP) < row_length);
       wgmma_wait<0>(sums);
     };
     if (tile.corner) accumulate(reinterpret_cast<float(&)[GRAM_ROWS / 2]>(d));
     else accumulate(d);
-    shared.pipeline.release(step - 1);
+    shared.pipeline.release_after_wgmma(step - 1);
 {% endif %}
   }
 };

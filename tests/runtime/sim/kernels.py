@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import pytest
 
 from opspec.codegen.cuda.nvrtc import compile_cuda
 from opspec.runtime import sim
@@ -42,21 +43,44 @@ def extents(size):
     return (*size, 1, 1)[:3] if isinstance(size, tuple) else (size, 1, 1)
 
 
-def launch(module, *, grid=1, block=32, shared=0, schedule=None, **arguments):
+def launch(module, *, grid=1, block=32, shared=0, schedule=None, attributes=None, **arguments):
     """Run `k`. An array's role comes from the start of its name: out, tmp or io; any other is an input."""
     memory, params = sim.Memory(), []
     for name, value in arguments.items():
         role = next((role for prefix, role in ROLES.items() if name.startswith(prefix)), "input")
         params.append(np.uint64(memory.map(name, value, role)).tobytes() if value.ndim else value.tobytes())
-    sim.launch(module, "k", extents(grid), extents(block), shared, params, memory, schedule or sim.Schedule())
+    sim.launch(
+        module,
+        "k",
+        extents(grid),
+        extents(block),
+        shared,
+        params,
+        memory,
+        schedule or sim.Schedule(),
+        **attributes or {},
+    )
     memory.finish()
     return arguments.get("out")
 
 
-def run(body, *, prelude="", arch="sm_90a", grid=1, block=32, shared=0, schedule=None, **arguments):
-    """Compile and run a kernel's body, and return its argument `out`."""
-    module = sim.load(compile_ptx(kernel_source(body, prelude, **arguments), arch))
-    return launch(module, grid=grid, block=block, shared=shared, schedule=schedule, **arguments)
+def run(body, *, prelude="", arch="sm_90a", **options):
+    """Compile and run a kernel's body, and return its argument `out`. The options are those of `launch`."""
+    arguments = {name: value for name, value in options.items() if isinstance(value, np.ndarray | np.generic)}
+    return launch(sim.load(compile_ptx(kernel_source(body, prelude, **arguments), arch)), **options)
+
+
+def notes(body, *, resident=None, **options):
+    """Run a kernel that has no fault, and return its notes as text."""
+    found = []
+    run(body, schedule=sim.Schedule(resident, notes=found), **options)
+    return [str(note) for note in found]
+
+
+def fault(body, **options):
+    with pytest.raises(sim.Fault) as caught:
+        run(body, **options)
+    return str(caught.value)
 
 
 def ints(*shape):

@@ -119,7 +119,7 @@ def test_the_last_block_to_finish_may_read_what_the_others_wrote(schedule, publi
     body = f"""
     __shared__ bool last;
     tmp[i] = i;
-    {publish} last = atomicInc(&done, gridDim.x - 1) == gridDim.x - 1; }}
+    {publish} last = atomicInc(&done, gridDim.x - 1) == gridDim.x - 1; __threadfence(); }}
     __syncthreads();
     if (!last) return;
     int sum = 0;

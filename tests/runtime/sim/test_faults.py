@@ -5,7 +5,7 @@ import pytest
 
 from opspec.errors import KernelFault
 from opspec.runtime import sim
-from tests.runtime.sim.kernels import floats, ints, run
+from tests.runtime.sim.kernels import fault, floats, ints, run
 
 COPY = """__shared__ __align__(16) int s[128]; \
 asm volatile("cp.async.ca.shared.global [%0], [%1], 16; cp.async.commit_group;" :: \
@@ -13,23 +13,18 @@ asm volatile("cp.async.ca.shared.global [%0], [%1], 16; cp.async.commit_group;" 
 WAIT = 'asm volatile("cp.async.wait_group %d;" ::: "memory");'
 
 
-def fault(body, **options):
-    with pytest.raises(KernelFault) as caught:
-        run(body, **options)
-    return str(caught.value)
-
-
 def test_a_read_past_the_end_names_line_element_block_and_thread():
     assert fault("int j = i + 1;\nout[i] = x[j];", grid=2, x=ints(64), out=ints(64)) == (
         "k.cu:2: out of bounds: 4-byte read at element [64] (byte 256) of the input `x`, "
-        "which has shape (64,) and 256 bytes\n  in k, block (1, 0, 0), thread (31, 0, 0), at `ld.global.u32`"
+        "which has shape (64,) and 256 bytes\n  in k, block (1, 0, 0), thread (31, 0, 0), at `ld.global.u32` [bounds]"
     )
 
 
 def test_a_fault_in_an_inlined_function_names_the_call_sites():
     prelude = "__device__ int get(int* p) { return *p; }\n__device__ int before(int* p) { return get(p - 1); }"
     message = fault("out[t] = before(x + t);", prelude=prelude, x=ints(32), out=ints(32))
-    assert message.startswith("prelude.cuh:1, called from prelude.cuh:2, called from k.cu:1: out of bounds")
+    assert message.startswith("prelude.cuh:1: out of bounds")
+    assert message.endswith("called from prelude.cuh:2\n  called from k.cu:1")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +107,7 @@ def test_an_empty_array_has_no_readable_byte():
         ("out[t] = s[63 - t];", "s[t] = t + 1;", ("write", "read")),
         ("out[t] = s[0];", "if (t == 63) s[0] = 1;", ("write", "read")),
         ("out[t] = s[0];", "if (t == 0) s[0] = 1;", ("write", "read")),
-        ("int v = s[(t + 1) % 64]; v += s[t * n];", "s[t] = v;", ("write", "read")),
+        ("int v = s[(t + 1) % 64]; v += s[t * n];", "s[t] = v + 1;", ("write", "read")),
         ("s[t] = t + 1;", "s[63 - t] = t + 1;", ("write", "write")),
         ("((char*)s)[4 * t + 3] = 1;", "out[t] = s[t ^ 1];", ("read", "write")),
         ("atomicAdd(s, 1);", "out[t] = s[0];", ("read", "write")),

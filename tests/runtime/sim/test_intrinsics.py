@@ -44,9 +44,9 @@ def test_every_instruction_of_the_built_in_functions_is_known(arch, monkeypatch)
     source = kernel_source(body, n=np.int32(0), **{name: np.zeros(1, dtype) for name, dtype in arrays.items()})
     module, refusals = sim.load(compile_ptx(source, arch)), set()
     monkeypatch.setattr(routine, "_refusal", refusals.add)
-    blocks, steps = list(module.kernel("k").entry.routine.blocks), 0
+    blocks, steps = list(module.kernel("k").blocks), 0
     for block in blocks:
-        steps += len(block.steps)
+        steps += len(block.steps(()))
         if block.node.transfer == "call":
             blocks += block.callee(module.functions[block.call[1].target]).routine.blocks
     assert refusals == set()

@@ -66,7 +66,7 @@ def test_a_bit_field_may_be_the_first_thing_written_to_its_word(arch, first, exp
         "out[t] = __float_as_int(v) & 6;",
         "*(int*)(out + t) = __float_as_int(v) & 6 | t << 3;",
         "__syncthreads(); ((int*)s)[t] = __float_as_int(v) | t; __syncthreads(); out[t] = s[31 - t];",
-        "out[t] = __shfl_sync(~0u, v, 0);",
+        "out[t] = __shfl_sync(~0u, v, 31);",
         "__syncthreads(); s[t] = v + 1; __syncthreads(); out[t] = s[31 - t];",
     ],
 )
