@@ -9,9 +9,9 @@ import numpy as np
 
 from opspec.codegen.lowering.choices import format_of
 from opspec.errors import SpecError
+from opspec.runtime.arrays.library import fresh_key
 from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call.checks import Call
-from opspec.runtime.call.packing import fresh_key
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import download, upload
 from opspec.spec.arguments import Scalar, Seed, Tensor

@@ -14,9 +14,9 @@ from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import Plan
 from opspec.ops import dispatch_probability
 from opspec.runtime.call.checks import check_call
+from opspec.runtime.call.device_calls import CommandList
 from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device, modules
-from opspec.runtime.gpu.job import Job, KernelStep
 from opspec.runtime.store.disk_cache import DiskCache
 from opspec.runtime.store.registry import Registry
 
@@ -45,9 +45,9 @@ def _torch_dispatch(ids: torch.Tensor, weights: torch.Tensor, slots: torch.Tenso
     return slots[ids, (running <= threshold).sum(1).clamp(max=slots.shape[1] - 1)]
 
 
-def _job(inputs: Inputs) -> Job:
+def _commands(inputs: Inputs) -> CommandList:
     arguments = dict(zip(_OP.inputs, (*inputs, None, None, 0), strict=True))
-    return Job(check_call(_OP, arguments), Selector(_OP, {}))
+    return CommandList(check_call(_OP, arguments), Selector(_OP, {}))
 
 
 def _call() -> Contest:
@@ -59,15 +59,13 @@ def _call() -> Contest:
 def _bound() -> Contest:
     """The yardstick is cuda-python's cuLaunchKernel on the same kernel, with every argument made beforehand."""
     inputs = _inputs(1024, 3)
-    job = _job(inputs)
-    (step,) = job.steps
-    assert isinstance(step, KernelStep)
-    values = [ctypes.create_string_buffer(parameter) for parameter in step.parameters]
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    fixed = (driver.CUfunction(step.function), *step.grid, *step.block, 0, driver.CUstream(0))
-    bare = partial(driver.cuLaunchKernel, *fixed, ctypes.addressof(pointers), 0)
+    commands = _commands(inputs)
+    (launch,), packet = commands.planned.launches, commands.commands[0](0)
+    function = driver.cuKernelGetFunction(packet.kernel.handle)[1]
+    fixed = (function, *launch.grid, *launch.block, 0, driver.CUstream(0))
+    bare = partial(driver.cuLaunchKernel, *fixed, ctypes.addressof(packet.pointers), 0)
 
-    def check(keep: object = (job, values, pointers)) -> None:
+    def check(keep: object = (commands, packet)) -> None:
         _check(inputs)
         assert not bare()[0]
 
@@ -82,38 +80,38 @@ def _on_device(count: int, width: int, beside_narrow: bool = False) -> Contest:
     return Contest(partial(dispatch_probability, *inputs), partial(_check, inputs), peers, 8 * count + 1024 * width)
 
 
-def _fetch(job: Job, folder: str) -> tuple[Plan, nvrtc.Binary]:
+def _fetch(commands: CommandList, folder: str) -> tuple[Plan, nvrtc.Binary]:
     """From the declaration to a binary, with nothing kept from earlier calls but what is in `folder`."""
     render._compiled.cache_clear()
-    values = job.call.values | {"SM_COUNT": job.device.sm_count}
-    plan = Selector(_OP, {}).select(job.call.match.choices, job.device.arch, values).program.plan
+    values = commands.call.values | {"SM_COUNT": commands.device.sm_count}
+    plan = Selector(_OP, {}).select(commands.call.match.choices, commands.device.arch, values).program.plan
     return plan, Registry(DiskCache(Path(folder), 2**30)).binary(plan, plan.kernels[0], _OP.folder)
 
 
 def _cold_compile() -> Contest:
-    job = _job(_inputs(1024, 3))
-    (kernel,) = job.selection.program.plan.kernels
+    commands = _commands(_inputs(1024, 3))
+    (kernel,) = commands.planned.program.plan.kernels
     source = render.render(kernel, Sources.of(kernel.template, _OP.folder)).located
 
     def ours() -> nvrtc.Binary:
         with tempfile.TemporaryDirectory() as folder:
-            return _fetch(job, folder)[1]
+            return _fetch(commands, folder)[1]
 
     def check() -> None:
-        assert ours().cubin == nvrtc.compile_cuda(source, job.device.arch).cubin
+        assert ours().cubin == nvrtc.compile_cuda(source, commands.device.arch).cubin
 
-    return Contest(ours, check, {"NVRTC alone": partial(nvrtc.compile_cuda, source, job.device.arch)}, 0)
+    return Contest(ours, check, {"NVRTC alone": partial(nvrtc.compile_cuda, source, commands.device.arch)}, 0)
 
 
 def _cache_hit() -> Contest:
-    job, folder = _job(_inputs(1024, 3)), tempfile.TemporaryDirectory()
+    commands, folder = _commands(_inputs(1024, 3)), tempfile.TemporaryDirectory()
 
     def ours() -> None:
-        plan, binary = _fetch(job, folder.name)
+        plan, binary = _fetch(commands, folder.name)
         modules.load.__wrapped__(device.get(0), binary.cubin, plan.kernels[0].symbol)
 
     def check() -> None:
-        assert _fetch(job, folder.name)[1].cubin == job.selection.program.binaries[0].cubin
+        assert _fetch(commands, folder.name)[1].cubin == commands.planned.program.binaries[0].cubin
 
     return Contest(ours, check, {}, 0, facts={"10 ms": 10_000})
 

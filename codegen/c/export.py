@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from opspec.codegen.bundle.contents import Specialisation
+from opspec.codegen.c.calls import Function
 from opspec.codegen.c.signature import CODES
-from opspec.codegen.c.tables import Shared, Tables, format_row
+from opspec.codegen.c.tables import Tables, format_row
 from opspec.codegen.cuda.compiler import Build
-from opspec.codegen.lowering.plan import LIST_CAPACITY, KernelPlan
+from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import ArgumentError
 from opspec.spec.arguments import MAX_RANK
 from opspec.spec.declaration import Declaration
@@ -32,7 +33,6 @@ STATUSES = {
     "NO_DRIVER": (8, "no NVIDIA driver for CUDA 12 or later was found"),
     "DRIVER_ERROR": (1000, "plus the driver's CUresult"),
 }
-_PARAMETER_ALIGNMENT = 128
 
 
 def file_names(name: str) -> list[str]:
@@ -51,12 +51,11 @@ def check_names(name: str, ops: Sequence[Declaration]) -> None:
 def files(name: str, contents: Sequence[Specialisation], builds: Mapping[KernelPlan, Build]) -> dict[str, bytes]:
     import jinja2
 
-    shared, ops = Shared(builds), list[dict[str, Any]]()
+    tables, ops = Tables(builds), list[dict[str, Any]]()
     for op in dict.fromkeys(entry.op for entry in contents):
         own = [entry for entry in contents if entry.op is op]
-        tables = Tables(op, own, shared)
-        passing = {"arguments": tables.arguments, "numbers": tables.numbers, "pointers": tables.pointers}
-        ops.append({"name": op.name, "doc": _doc(op, own), "tables": tables, **passing})
+        function = Function(op, own, tables)
+        ops.append({"name": op.name, "doc": _doc(op, own), "function": function, "arguments": function.arguments})
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "host" / "c"),
         undefined=jinja2.StrictUndefined,
@@ -71,9 +70,16 @@ def files(name: str, contents: Sequence[Specialisation], builds: Mapping[KernelP
         "codes": CODES,
         "statuses": STATUSES,
         "formats": [format_row(FORMATS[format]) for format in CODES],
-        "limits": _limits(contents, max(len(op["tables"].slots) for op in ops)),
-        "nodes": list(shared.nodes),
-        "images": list(shared.images),
+        "limits": {
+            "MAX_RANK": MAX_RANK,
+            "MAX_SLOTS": tables.most_slots,
+            "MAX_PARAMETERS": tables.most_parameters,
+            "MAX_PARAMETER_BYTES": tables.most_parameter_bytes,
+        },
+        "nodes": list(tables.nodes),
+        "images": list(tables.images),
+        "scalars": list(tables.scalars),
+        "sections": tables.sections,
         "ops": ops,
     }
     templates = ("header.h.j2", "source.c.j2", "CMakeLists.txt.j2")
@@ -87,20 +93,6 @@ def _doc(op: Declaration, contents: Sequence[Specialisation]) -> list[str]:
     return [*(inspect.getdoc(op.reference) or op.name).splitlines(), *(["", "Built for:", *listing] if built else [])]
 
 
-def _limits(contents: Sequence[Specialisation], slots: int) -> dict[str, int]:
-    plans = [(entry.op, plan) for entry in contents for plan in entry.plans]
-    parameters = [kernel.parameters for _, plan in plans for kernel in plan.kernels]
-    sizes = [[16 + 8 * LIST_CAPACITY if p.kind == "list" else 8 * p.count for p in listed] for listed in parameters]
-    return {
-        "MAX_RANK": MAX_RANK,
-        "MAX_SLOTS": slots,
-        "MAX_ARRAYS": 1 + max(len(op.tensors) + len(op.outputs) + len(plan.scratch) for op, plan in plans),
-        "MAX_PARAMETERS": 1 + max(map(len, parameters)),
-        "MAX_PARAMETER_BYTES": max(sum(size + -size % _PARAMETER_ALIGNMENT for size in listed) for listed in sizes),
-        "LIST_CAPACITY": LIST_CAPACITY,
-    }
-
-
 def _comment(text: str) -> str:
     """Nothing may end the comment, open another, join two lines or make a trigraph."""
     plain = "".join(c if c.isprintable() else " " for c in text.replace("×", "x")).rstrip()
@@ -112,7 +104,7 @@ def _initialiser(value: Any) -> str:
         return "{" + ", ".join(map(_initialiser, value)) + "}"
     if isinstance(value, float) and not math.isfinite(value):
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
-    return str(int(value) if isinstance(value, bool) else value)
+    return "INT64_MIN" if value == -(2**63) else str(int(value) if isinstance(value, bool) else value)
 
 
 def _words(data: bytes) -> str:

@@ -57,12 +57,13 @@ def arguments(op: Declaration) -> list[Argument]:
             add("list", name, f"const {_element(kind)} *const *", f"{kind}, as a host array of device pointers")
         elif isinstance(kind, Tensor):
             use = ", written" if name in op.outputs else ", updated in place" if kind.inplace else ""
+            use += f", with the strides {kind.declared_strides} in elements" if kind.declared_strides else ""
             add("array", name, f"{'' if use else 'const '}{_element(kind)} *", f"{kind}{use}{optional}")
             if kind.strided and len(kind.shape) > 1:
                 note = "in elements, for each axis but the last, on the host; NULL if it is dense"
                 add("strides", name, "const int64_t *", note, "_strides")
             for axis in kind.shape:
-                if isinstance(axis, Maybe):
+                if isinstance(axis, Maybe) and axis.when is None:
                     add("axis", name, "int", f"0 if {name} leaves that axis out", f"_has_{axis.dim}")
         elif isinstance(kind, Scalar):
             c_type, note = _C_TYPES[passed_as(kind.dtype).name], describe_argument(kind)

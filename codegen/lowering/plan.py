@@ -4,7 +4,7 @@ Its expressions mention only dynamic Dims, strides, addresses and SM_COUNT.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from opspec.codegen.lowering.choices import Choices, describe
@@ -69,7 +69,7 @@ class KernelPlan:
     constants: Mapping[str, int]  # at file scope
     switches: Mapping[str, int]  # inside the kernel, where they cannot clash with a function such as `round`
     texts: Mapping[str, str]  # for Jinja only
-    attributes: Attributes = Attributes()
+    attributes: Attributes = field(default_factory=Attributes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,17 @@ def plans(op: Declaration, choices: Choices, arch: str, pins: Choices | None = N
     return found
 
 
+def preference(plan: Plan, pins: Choices) -> Size:
+    """The condition on which a plan is taken, if no earlier one was."""
+    return plan.when if "variant" in pins else substitute(_both(plan.when, plan.prefer), {})
+
+
+def candidates(built: Sequence[Plan], pins: Choices) -> list[tuple[Plan, Size]]:
+    """How a build's plans are tried, each on its condition: first as preferred, and then as merely correct."""
+    preferred = [(plan, preference(plan, pins)) for plan in built if not (pins and plan.tuned)]
+    return preferred + [(plan, plan.when) for plan in sorted(built, key=lambda plan: plan.tuned)]
+
+
 def _always(condition: Size) -> bool:
     return isinstance(condition, int) and bool(condition)
 

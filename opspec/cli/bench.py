@@ -11,11 +11,11 @@ from opspec.cli.workloads import Settings, Workload, workloads
 from opspec.codegen.lowering.choices import describe, facts
 from opspec.errors import ArgumentError
 from opspec.runtime.call.checks import Call
-from opspec.runtime.call.packing import measure
 from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import naming
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.tuner.workbench import Workbench
+from opspec.spec.expr import evaluate
 from opspec.testing.limits import Limits, measure_limits
 
 
@@ -49,7 +49,7 @@ def work_of(call: Call) -> tuple[int, int | None]:
     op, values = call.op, call.values | facts(call.op, call.match.choices)
     passes = {name: 2 if name in op.tensors and op.tensors[name].inplace else 1 for name in call.views}
     moved = sum(view.nbytes * passes[name] for name, views in call.views.items() for view in views)
-    declared = [None if size is None else measure(size, values) for size in (op.bytes_moved, op.flops)]
+    declared = [None if size is None else evaluate(size, values) for size in (op.bytes_moved, op.flops)]
     return moved if declared[0] is None else declared[0], declared[1]
 
 

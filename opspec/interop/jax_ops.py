@@ -10,15 +10,11 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from opspec.errors import ArgumentError, Error
-from opspec.interop.shapes import input_shapes, match_shapes
 from opspec.runtime.arrays import dlpack
-from opspec.runtime.arrays.foreign_arrays import Foreign
 from opspec.runtime.arrays.view import HOST, View
-from opspec.runtime.call import packing
-from opspec.runtime.call.checks import Call, check_call, check_scalars
+from opspec.runtime.call.checks import check_scalars, match_shapes
 from opspec.runtime.call.runner import Runner, as_result, naming
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.job import Job, aligned_size
 from opspec.runtime.gpu.staging import download
 from opspec.spec.arguments import Scalar, Seed
 from opspec.spec.symbols import DType
@@ -122,34 +118,11 @@ def _scratch_size(runner: Runner, arguments: Mapping[str, Any]) -> int:
     """Choose the variant that dense, aligned arrays get, and compile it now, where an error can reach the caller."""
     if jax.default_backend() != "gpu":
         return 0
-    op, device = runner.op, gpu.get(gpu.current_ordinal())
-    views = {
-        name: [View.dense(0, s.shape, s.format, device.ordinal)] for name, s in input_shapes(op, arguments).items()
-    }
-    trial = Call(op, arguments, {}, match_shapes(op, arguments), views, {}, _Workspace(None), device.ordinal, 0)
-    values = trial.values | {"SM_COUNT": device.sm_count}
-    program = runner.selector.select(trial.match.choices, device.arch, values).program
-    packing.schedule(program, trial, values)
-    counts = packing.scratch_counts(program.plan, values)
-    return sum(aligned_size(counts[scratch.name] * scratch.format.size) for scratch in program.plan.scratch)
-
-
-class _Workspace(Foreign):
-    """Hands out the buffer that XLA set aside. An input less aligned than expected may need more, from the driver."""
-
-    def __init__(self, buffer: View | None) -> None:
-        self.buffer = buffer
-
-    def workspace(self, size: int, device: int, stream: int | None) -> View:
-        if self.buffer is not None and size <= self.buffer.nbytes and self.buffer.address % 256 == 0:
-            return self.buffer
-        return super().workspace(size, device, stream)
+    return runner.workspace_bytes(arguments, gpu.current_ordinal())
 
 
 def _run(runner: Runner, arguments: Mapping[str, Any], out: Any, scratch: View, stream: int) -> None:
     if scratch.device == HOST:
         runner.run(arguments, out)
         return
-    with naming(runner.op.name):
-        checked = dataclasses.replace(check_call(runner.op, arguments, out, stream), library=_Workspace(scratch))
-        Job(checked, runner.selector).on_stream(stream)()
+    runner.run_views(arguments, out, stream, scratch)

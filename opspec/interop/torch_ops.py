@@ -11,10 +11,10 @@ import torch
 
 from opspec.errors import ArgumentError
 from opspec.interop.routing import OPS_BY_TOKEN, leaves
-from opspec.interop.shapes import match_shapes, shaped
 from opspec.runtime.arrays.torch_arrays import TORCH
 from opspec.runtime.call import scalars
-from opspec.runtime.call.checks import check_output, named_outputs
+from opspec.runtime.call.arguments import named_outputs
+from opspec.runtime.call.checks import match_shapes
 from opspec.runtime.call.runner import Runner, as_result, as_tuple, naming
 from opspec.spec.arguments import Argument, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.formats import Format, find_format, u64
@@ -32,9 +32,8 @@ def call(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) ->
     with naming(op.name):
         if stream is not None:
             raise ArgumentError("stream= cannot be traced. Use `with torch.cuda.stream(...)` instead.")
-        outputs, expected = named_outputs(op, out), match_shapes(op, arguments).outputs
-        for name, array in outputs.items():
-            check_output("out", shaped("out", array), expected[name])
+        match_shapes(op, arguments, out)
+        outputs = named_outputs(op, out)
         returned = as_tuple(custom_op(runner)(*flatten(runner, arguments)))
     results = dict(zip(op.outputs, returned, strict=True))
     return as_result({name: array.copy_(results[name]) for name, array in outputs.items()} or results)

@@ -224,6 +224,4 @@ def _check_kernel(op: Declaration, variant: Variant, kernel: Kernel) -> None:
         compiled_in += [*map.box, map.swizzle]
     for symbol in symbols(*compiled_in):
         if symbol.name not in static:
-            raise SpecError(
-                f"{kernel.template}: min_blocks, cluster, box and swizzle are compiled in, but {symbol} is not."
-            )
+            raise SpecError(f"{kernel.template}: min_blocks, cluster, box and swizzle are compiled in, not {symbol}.")

@@ -17,7 +17,7 @@ from opspec.codegen.cuda.compiler import build
 from opspec.codegen.cuda.sources import Sources
 from opspec.errors import CompileError, KernelFault
 from opspec.runtime import sim
-from opspec.runtime.call import packing
+from opspec.runtime.call.interpreter import KernelLaunch, MapEncoder
 from opspec.runtime.call.program import Program
 
 _UNROLL = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+unroll\b.*", re.MULTILINE)
@@ -62,10 +62,12 @@ class _Session:
         return self.memory.map(name, array, role)
 
     @property
-    def encode_map(self) -> packing.MapEncoder:
+    def encode_map(self) -> MapEncoder:
         return sim.encode_tensor_map
 
-    def launch(self, program: Program, launch: packing.Launch, parameters: Sequence[bytes]) -> None:
+    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         module = _module(program, launch.kernel, self.backend.folder)
         symbol = program.plan.kernels[launch.kernel].symbol
-        sim.launch(module, symbol, launch.grid, launch.block, launch.shared, parameters, self.memory)
+        sim.launch(
+            module, symbol, launch.grid, launch.block, launch.shared, parameters, self.memory, **launch.attributes
+        )

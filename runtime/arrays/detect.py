@@ -1,7 +1,6 @@
-"""Tell which library an array or a stream belongs to, without importing any."""
+"""Tell which library an array belongs to, without importing any."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -27,17 +26,3 @@ def library_of(array: object) -> Library:
         return FOREIGN
     came = "None" if array is None else f"a {type(array).__name__}"
     raise ArgumentError(f"is {came}, expected an array: torch, CuPy, JAX, NumPy, DLPack or the CUDA array interface")
-
-
-def stream_handle(stream: Any) -> int:
-    """Return the driver's handle for a stream of torch, CuPy or cuda-python, or for the handle itself."""
-    handle = getattr(stream, "cuda_stream", None)
-    if handle is None and (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    if handle is None:
-        is_handle = type(stream).__name__ in ("CUstream", "cudaStream_t")
-        handle = int(stream) if is_handle else getattr(stream, "ptr", stream)
-    # 0, 1 and 2 are the default streams. Any other handle is a pointer, and the driver would follow a small one.
-    if type(handle) is not int or not (0 <= handle <= 2 or 4096 <= handle < 2**64):
-        raise ArgumentError(f"stream is {stream!r}, expected a CUDA stream or its handle.")
-    return handle

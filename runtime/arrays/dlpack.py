@@ -88,7 +88,16 @@ def read(array: Any, stream: int) -> View:
     if tensor.strides:
         strides = tuple(tensor.strides[axis] * format.size for axis in range(tensor.ndim))
     writable = not flags & (_READ_ONLY | _IS_COPY) and not type(array).__module__.startswith("jax")
-    return View(tensor.data + tensor.byte_offset, shape, strides, format, device, writable, (array, capsule))
+    return View(
+        tensor.data + tensor.byte_offset,
+        shape,
+        strides,
+        format,
+        device,
+        writable,
+        (array, capsule),
+        bool(flags & _IS_COPY),
+    )
 
 
 def write(view: View, max_version: tuple[int, int] | None) -> object:

@@ -1,8 +1,7 @@
 """Arrays of any other library, through DLPack or the CUDA array interface, and the array that they get back."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,10 +10,10 @@ import numpy as np
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays import dlpack
 from opspec.runtime.arrays.library import Library, format_of_array
-from opspec.runtime.arrays.numpy_arrays import NUMPY, aligned_empty
+from opspec.runtime.arrays.numpy_arrays import NUMPY
 from opspec.runtime.arrays.view import HOST, View, dense_strides
 from opspec.runtime.gpu import device as gpu
-from opspec.spec.formats import Format, u8
+from opspec.spec.formats import Format
 
 _stream: ContextVar[int] = ContextVar("stream", default=0)
 
@@ -24,7 +23,7 @@ class Array:
 
     def __init__(self, view: View, stream: int) -> None:
         self._view, self._stream = view, stream
-        self.shape, self.dtype = view.shape, view.format
+        self.shape, self.dtype, self.address = view.shape, view.format, view.address
 
     def __repr__(self) -> str:
         return f"<opspec array {self.dtype}{list(self.shape)}>"
@@ -51,7 +50,9 @@ class Array:
         if self._view.device == HOST:
             raise AttributeError("This array is in host memory.")
         data, typestr = (self._view.address, False), self.dtype.numpy.str
-        return {"version": 3, "shape": self.shape, "typestr": typestr, "data": data, "stream": self._stream or 1}
+        strides = None if self._view.strides == dense_strides(self.shape, self.dtype.size) else self._view.strides
+        layout = {"shape": self.shape, "strides": strides, "typestr": typestr}
+        return {"version": 3, **layout, "data": data, "stream": self._stream or 1}
 
 
 class Foreign(Library):
@@ -82,15 +83,22 @@ class Foreign(Library):
             return dlpack.device_of(array)
         return gpu.holder_of(array.__cuda_array_interface__["data"][0])
 
-    def empty(self, shape: tuple[int, ...], format: Format, device: int) -> Array:
+    def empty(self, shape: tuple[int, ...], format: Format, device: int, strides: tuple[int, ...] | None = None) -> Any:
         if device == HOST:
-            return Array(NUMPY.view(aligned_empty(shape, format)), 0)
-        memory = gpu.get(device).allocate(math.prod(shape) * format.size)
-        return Array(View.dense(memory.address, shape, format, device, memory), _stream.get())
+            return Array(NUMPY.view(NUMPY.empty(shape, format, HOST, strides)), 0)
+        layout = View.laid_out(shape, format, device, strides)
+        memory = gpu.get(device).allocate(layout.span[1], in_background=True)  # its user may be on any stream
+        return Array(layout.at(memory.address, memory), _stream.get())
 
-    def workspace(self, size: int, device: int, stream: int | None) -> View:
-        memory = gpu.get(device).allocate(size, stream)
-        return View.dense(memory.address, (size,), u8, device, memory)
+    def workspace(self, size: int, device: int, stream: int | None) -> Any:
+        return gpu.get(device).allocate(size, stream, in_background=stream is None)
+
+    def address(self, array: Any) -> int:
+        return array.address
+
+    def in_context(self, views: Sequence[View]) -> AbstractContextManager[object]:
+        context = next(filter(None, (gpu.context_of(view.address) for view in views)), None)
+        return nullcontext() if context is None else gpu.inside(context)
 
     @contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
@@ -102,3 +110,14 @@ class Foreign(Library):
 
 
 FOREIGN = Foreign()
+
+
+class Lent(Foreign):
+    """For a caller that supplies the workspace. An input less aligned than expected may need more, from the driver."""
+
+    def __init__(self, buffer: View) -> None:
+        self.buffer = buffer
+
+    def workspace(self, size: int, device: int, stream: int | None) -> Any:
+        is_enough = size <= self.buffer.nbytes and self.buffer.address % 256 == 0
+        return self.buffer if is_enough else super().workspace(size, device, stream)

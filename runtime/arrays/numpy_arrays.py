@@ -8,7 +8,7 @@ import numpy as np
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.library import Library, format_of_array
 from opspec.runtime.arrays.view import HOST, View
-from opspec.spec.formats import Format
+from opspec.spec.formats import Format, u8
 
 
 def aligned_empty(shape: tuple[int, ...], format: Format) -> np.ndarray:
@@ -32,8 +32,11 @@ class NumPy(Library):
     def device(self, array: Any) -> int:
         return HOST
 
-    def empty(self, shape: tuple[int, ...], format: Format, device: int) -> np.ndarray:
-        return aligned_empty(shape, format)
+    def empty(self, shape: tuple[int, ...], format: Format, device: int, strides: tuple[int, ...] | None = None) -> Any:
+        if strides is None:
+            return aligned_empty(shape, format)
+        layout = View.laid_out(shape, format, HOST, strides)
+        return np.ndarray(shape, format.numpy, aligned_empty((layout.span[1],), u8), strides=layout.strides)
 
 
 NUMPY = NumPy()

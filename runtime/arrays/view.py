@@ -1,5 +1,6 @@
 """Where an array's elements are, whichever library owns it."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,33 +22,27 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     format: Format
-    device: int
+    device: int = HOST
     writable: bool = True
     owner: object = None  # keeps the memory alive
+    is_snapshot: bool = False  # it is a copy that was made for reading, and does not follow the caller's array
 
     @classmethod
     def dense(cls, address: int, shape: tuple[int, ...], format: Format, device: int, owner: object = None) -> "View":
         return cls(address, shape, dense_strides(shape, format.size), format, device, True, owner)
 
+    @classmethod
+    def laid_out(cls, shape: tuple[int, ...], format: Format, device: int, strides: tuple[int, ...] | None) -> "View":
+        """An output that has no memory yet: its span says how much it needs. Strides are in elements."""
+        in_bytes = dense_strides(shape, format.size) if strides is None else tuple(s * format.size for s in strides)
+        return cls(0, shape, in_bytes, format, device)
+
+    def at(self, address: int, owner: object) -> "View":
+        return dataclasses.replace(self, address=address, owner=owner)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.format.size
-
-    @property
-    def is_dense(self) -> bool:
-        expected = self.format.size
-        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if size > 1 and stride != expected:
-                return 0 in self.shape
-            expected *= size
-        return self.address % self.format.size == 0 or expected == 0
-
-    @property
-    def has_dense_rows(self) -> bool:
-        """Whether whole, non-negative strides and a dense last axis describe it."""
-        strides = [stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
-        whole = all(stride >= 0 and stride % self.format.size == 0 for stride in (self.address, *strides))
-        return whole and (not self.shape or self.shape[-1] <= 1 or self.strides[-1] == self.format.size)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -57,15 +52,6 @@ class View:
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         low = self.address + sum(reach for reach in reaches if reach < 0)
         return low, self.address + sum(reach for reach in reaches if reach > 0) + self.format.size
-
-    @property
-    def may_overlap_itself(self) -> bool:
-        extent = self.format.size
-        for stride, size in sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True)):
-            if size > 1 and stride < extent:
-                return 0 not in self.shape
-            extent += (size - 1) * stride
-        return False
 
     def overlaps(self, other: "View") -> bool:
         (low, high), (other_low, other_high) = self.span, other.span
@@ -91,3 +77,4 @@ class Shaped:
 
     shape: tuple[int, ...]
     format: Format
+    strides: tuple[int, ...] | None = None  # in elements, of an output that declares them

@@ -1,5 +1,6 @@
-"""Run a call whose arrays are in host memory, on the simulator or through the GPU."""
+"""The executor for arrays in host memory. It copies and fills there, and launches on the simulator or a GPU."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -9,17 +10,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from opspec.codegen.lowering.steps import Launch, Role
 from opspec.errors import DeviceError
 from opspec.runtime import settings
 from opspec.runtime.arrays.numpy_arrays import aligned_empty
-from opspec.runtime.arrays.view import HOST
-from opspec.runtime.call import packing
+from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call.checks import Call
-from opspec.runtime.call.packing import Launch
+from opspec.runtime.call.interpreter import KernelLaunch, MapEncoder
+from opspec.runtime.call.planning import Planned, Target
 from opspec.runtime.call.program import Program, Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu.staging import Staging
-from opspec.spec.formats import Format
+from opspec.spec.formats import FORMATS, Format, u8
 
 if TYPE_CHECKING:
     from opspec.runtime import sim
@@ -32,9 +34,9 @@ class Session(Protocol):
         """Return the array's device address. The role is input, inout, output or scratch."""
 
     @property
-    def encode_map(self) -> packing.MapEncoder: ...
+    def encode_map(self) -> MapEncoder: ...
 
-    def launch(self, program: Program, launch: Launch, parameters: Sequence[bytes]) -> None: ...
+    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None: ...
 
 
 class Backend(Protocol):
@@ -47,53 +49,69 @@ class Backend(Protocol):
     def session(self) -> AbstractContextManager[Session]: ...
 
 
-def prepare(call: Call, selector: Selector, backend: Backend) -> tuple[Program, list[Launch], dict[str, int]]:
-    """Choose and compile the program, and return it with its launches and the values of its symbols."""
-    values = call.values | {"SM_COUNT": backend.sm_count}
-    program = selector.select(call.match.choices, backend.arch, values).program
-    return program, packing.schedule(program, call, values), values
+def prepare(call: Call, selector: Selector, backend: Backend) -> tuple[Program, list[KernelLaunch], dict[str, int]]:
+    """Choose and compile the program, and return it with its launches and the values of its slots."""
+    planned = HostExecutor(call, selector, backend).planned
+    return planned.program, planned.launches, planned.state.slots
 
 
 def run(call: Call, selector: Selector, backend: Backend) -> dict[str, Any]:
     """Return the outputs by name."""
-    program, launches, values = prepare(call, selector, backend)
-    counts = packing.scratch_counts(program.plan, values)
-    outputs = dict(call.out) or {n: call.library.empty(o.shape, o.format, HOST) for n, o in call.match.outputs.items()}
-    views = {name: [call.library.view(array, 0)] for name, array in outputs.items() if not call.out} | call.views
-    addresses: dict[str, list[int]] = {}
-    copies = []
-    with backend.session() as session:
-        for name, members in views.items():
-            for index, view in enumerate(members):
-                array = view.numpy()
-                if call.needs_copy(name, view):
-                    original, array = array, aligned_empty(view.shape, view.format)
-                    array[...] = original
-                    copies += [(original, array)] if name in call.written else []
-                role = "inout" if name in call.written else "input"
-                if name in outputs:
-                    fill = call.op.outputs[name].fill
-                    role = _start(array, view.format, 0 if fill is None and not launches else fill, "output")
-                label = f"{name}[{index}]" if call.is_list(name) else name
-                addresses.setdefault(name, []).append(session.map(label, array, role))
-        for scratch in program.plan.scratch:
-            array = aligned_empty((counts[scratch.name],), scratch.format)
-            role = _start(array, scratch.format, scratch.fill, "scratch")
-            addresses[scratch.name] = [session.map(scratch.name, array, role)]
-        for launch in launches:
-            session.launch(
-                program, launch, packing.pack(program.plan, launch, call, values, addresses, session.encode_map)
-            )
-    for original, array in copies:
-        original[...] = array
-    return outputs
+    return HostExecutor(call, selector, backend).run()
 
 
-def _start(array: np.ndarray, format: Format, fill: float | None, unfilled_role: str) -> str:
-    if fill is None:
-        return unfilled_role
-    array[...] = format.round(fill)
-    return "inout"
+class HostExecutor:
+    session: Session
+
+    def __init__(self, call: Call, selector: Selector, backend: Backend) -> None:
+        self.call, self.backend = call, backend
+        device = backend.device if isinstance(backend, Staging) else None
+        self.planned = Planned(call.state, selector, Target(backend.arch, backend.sm_count, device))
+        self.outputs: dict[str, Any] = dict(call.out)
+
+    def run(self) -> dict[str, Any]:
+        state, steps = self.planned.state, self.planned.steps
+        state.executor = self
+        try:
+            state.run([*steps.allocations, *steps.before])
+            if self.planned.launches:
+                with self.backend.session() as self.session:
+                    state.run(steps.launches)
+            state.run(steps.after)
+        finally:
+            state.executor = None  # a cycle would keep the arrays alive until the garbage collector runs
+        self.planned.log_copies()
+        return self.outputs
+
+    def allocate(self, output: str, shape: tuple[int, ...], format: Format, strides: tuple[int, ...] | None) -> int:
+        self.outputs[output] = self.call.library.empty(shape, format, HOST, strides)
+        return self.call.library.address(self.outputs[output])
+
+    def reserve(self, size: int) -> int:
+        self.workspace = aligned_empty((size,), u8)
+        return self.workspace.ctypes.data
+
+    def fresh_seed(self) -> tuple[int, int]:
+        return self.call.library.fresh_seed(HOST, 0)
+
+    def fill(self, address: int, count: int, pattern: bytes) -> None:
+        words = View.dense(address, (count,), FORMATS[f"u{8 * len(pattern)}"], HOST)
+        words.numpy()[...] = int.from_bytes(pattern, "little")
+
+    def copy(self, source: View, target: View) -> None:
+        target.numpy()[...] = source.numpy()
+
+    def hand_over(self, name: str, view: View, role: Role) -> int:
+        if role == "output" and self.call.op.outputs[name].unused is not None:
+            role = "scratch"  # it is only partly written
+        return self.session.map(name, dataclasses.replace(view, writable=role != "input").numpy(), role)
+
+    @property
+    def encode_map(self) -> MapEncoder:
+        return self.session.encode_map
+
+    def launch(self, step: Launch, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
+        self.session.launch(self.planned.program, launch, parameters)
 
 
 _modules: "weakref.WeakKeyDictionary[Program, dict[int, sim.Module]]" = weakref.WeakKeyDictionary()
@@ -132,16 +150,17 @@ class _SimulatorSession:
         return self.memory.map(name, array, role)
 
     @property
-    def encode_map(self) -> packing.MapEncoder:
+    def encode_map(self) -> MapEncoder:
         from opspec.runtime import sim
 
         return sim.encode_tensor_map
 
-    def launch(self, program: Program, launch: Launch, parameters: Sequence[bytes]) -> None:
+    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         from opspec.runtime import sim
 
         module, symbol = simulated_module(program, launch.kernel), program.plan.kernels[launch.kernel].symbol
-        sim.launch(module, symbol, launch.grid, launch.block, launch.shared, parameters, self.memory, self.schedule)
+        geometry = launch.grid, launch.block, launch.shared
+        sim.launch(module, symbol, *geometry, parameters, self.memory, self.schedule, **launch.attributes)
 
 
 def default_backend(announce: bool = True) -> Backend:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from opspec.codegen import tuning
+from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.bundle.reader import Bundle
 from opspec.codegen.cuda.nvrtc import Binary
-from opspec.codegen.lowering.choices import Choices, describe
+from opspec.codegen.lowering.choices import Choices, describe, facts
 from opspec.codegen.lowering.plan import Plan
-from opspec.codegen.lowering.specialisation import plans
+from opspec.codegen.lowering.specialisation import candidates, plans, preference
 from opspec.codegen.origin import build_command
 from opspec.errors import ArgumentError, CompileError
 from opspec.runtime import settings
@@ -30,9 +32,12 @@ class Program:
         """One for each kernel, fetched or compiled on first use."""
         return self.fetch()
 
+    @property
+    def is_compiled(self) -> bool:
+        return "binaries" in vars(self)
 
-@dataclass(frozen=True)
-class Selection:
+
+class Selection(NamedTuple):
     program: Program
     guards: tuple[Size, ...]  # a call with the same choices gets the same program whenever all of these hold
 
@@ -60,6 +65,7 @@ class Selector:
         self.op, self.pins, self.serving = op, pins, serving
         self._known: dict[tuple[object, ...], list[Candidate]] = {}
         self._recorded: set[tuple[Path, Program]] = set()
+        self.logged: set[str] = set()  # the arguments whose copies the log has mentioned
 
     def forget(self) -> None:
         """Read the tuning file again."""
@@ -77,6 +83,11 @@ class Selector:
                 self._record(program)
                 return Selection(program, (*guards, condition))
             guards.append(Node("not", (condition,)))
+        known = facts(self.op, choices) | {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch), **values}
+        for condition, reason in self.op.requires_arch:
+            if not evaluate(condition, known):
+                said = f"{reason.rstrip('.')}: it needs" if reason else "it needs"
+                raise ArgumentError(f"{said} {show(condition)}, but this call is for {arch}.")
         pinned = next(variant for variant in self.op.variants if variant.name == self.pins["variant"])
         raise ArgumentError(
             f"the pinned variant {pinned.name} cannot take this call on {arch} ({describe(choices)}): "
@@ -97,26 +108,23 @@ class Selector:
                 known.setdefault(key, source(bundle, choices, arch))
             yield from known[key]
 
-    def _condition(self, plan: Plan) -> Size:
-        return plan.when if "variant" in self.pins else Node("and", (plan.when, plan.prefer))
-
     def _bundled(self, bundle: Bundle | None, choices: Choices, arch: str) -> list[Candidate]:
         """A plan that is correct but not preferred is still better than a compile."""
         if bundle is None:
             return []
-        programs = [
-            Program(stored.plan, functools.partial(bundle.binaries, stored))
+        programs = {
+            stored.plan: Program(stored.plan, functools.partial(bundle.binaries, stored))
             for stored in bundle.find(self.op, choices, arch)
             if all(stored.plan.settings.get(name, value) == value for name, value in self.pins.items())
-        ]
-        untuned_first = sorted(programs, key=lambda program: program.plan.tuned)
-        preferred = [(p, self._condition(p.plan)) for p in programs if not (self.pins and p.plan.tuned)]
-        return preferred + [(program, program.plan.when) for program in untuned_first]
+        }
+        return [(programs[plan], condition) for plan, condition in candidates(list(programs), self.pins)]
 
     def _compiled(self, bundle: Bundle | None, choices: Choices, arch: str) -> list[Candidate]:
         winners = [] if self.pins else tuning.winners_for(self.op, settings.tuning_file())
         found = [*tuning.tuned_plans(self.op, choices, arch, winners), *plans(self.op, choices, arch, self.pins)]
-        return [(Program(plan, functools.partial(self._fetch, bundle, plan)), self._condition(plan)) for plan in found]
+        return [
+            (Program(plan, functools.partial(self._fetch, bundle, plan)), preference(plan, self.pins)) for plan in found
+        ]
 
     def _fetch(self, bundle: Bundle | None, plan: Plan) -> tuple[Binary, ...]:
         if bundle is not None:

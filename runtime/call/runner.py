@@ -1,23 +1,31 @@
-"""Run an op: by a generated launcher if one fits the call, and otherwise by the general path, which makes one."""
+"""Run an op: by a generated launcher if one fits the call, and otherwise by the interpreter, and then emit one."""
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from opspec.codegen.architecture import canonical
 from opspec.codegen.cuda import compiler
 from opspec.codegen.lowering.choices import Choices
+from opspec.codegen.python.snippets import MISS
 from opspec.errors import ArgumentError, KernelFault
-from opspec.runtime.arrays.view import HOST
+from opspec.runtime.arrays import through_views
+from opspec.runtime.arrays.detect import library_of
+from opspec.runtime.arrays.foreign_arrays import Lent
+from opspec.runtime.arrays.library import Library
+from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call import host_calls
-from opspec.runtime.call.checks import Call, check_call
+from opspec.runtime.call.arguments import Arrays, is_list, labelled, named_outputs, read_arrays, read_shapes
+from opspec.runtime.call.checks import Call, check_call, check_shapes, match_shapes
+from opspec.runtime.call.device_calls import CommandList
 from opspec.runtime.call.host_calls import Backend
+from opspec.runtime.call.launchers import Launchers
+from opspec.runtime.call.planning import Planned, Target
 from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.job import Job
-from opspec.runtime.gpu.launcher import Launchers
 from opspec.runtime.reference import run_reference
 from opspec.spec.declaration import Declaration
 
@@ -54,24 +62,80 @@ class Runner:
         self.living.add(self)
         self.op = op
         self.selector = Selector(op, pins)
-        self.launchers = Launchers(op)
+        # One kind of launcher asks torch's or CuPy's own arrays. The other takes views, and so serves any array.
+        self.launchers, self.general = Launchers(op), general
         self.call = self.launchers.entry(functools.partial(general, self))
+        # Calls that can have the first kind keep apart from the others, or they might never come to get theirs.
+        self.view_launchers: dict[Library | None, Launchers] = defaultdict(functools.partial(Launchers, op))
+
+    def forget(self) -> None:
+        """Choose every call's plan again."""
+        self.selector.forget()
+        self.launchers.forget()
+        self.view_launchers.clear()
 
     def run(
         self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None, backend: Backend | None = None
     ) -> Any:
-        """The general path. `arguments` has every input by name; `backend` is for host arrays."""
+        """For what `call` has no launcher for. `arguments` has every input by name; `backend` is for host arrays."""
         with naming(self.op.name):
-            call = check_call(self.op, arguments, out, stream)
-            if call.device == HOST:
-                outputs = host_calls.run(call, self.selector, backend or host_calls.default_backend())
+            arrays = read_arrays(self.op, arguments, out, stream)
+            if arrays.device == HOST:
+                call = check_call(self.op, arguments, out, arrays=arrays)
+                result = as_result(host_calls.run(call, self.selector, backend or host_calls.default_backend()))
             else:
-                job = Job(call, self.selector)
-                outputs = job.on_stream(call.stream, job.outputs)()
-                self.launchers.learn(job)
-        if call.written:
-            call.library.after_write(call.written_arrays)
-        return as_result(outputs)
+                with arrays.library.in_context([views[0] for views in arrays.views.values()]):
+                    result = self._run_on_device(arguments, out, arrays)
+        if written := [*(arguments[name] for name in self.op.updated(arguments)), *as_tuple(out)]:
+            arrays.library.after_write(written)
+        return result
+
+    def run_views(self, arguments: Mapping[str, Any], out: Sequence[View] | None, stream: int, workspace: View) -> None:
+        """For a caller with its own memory, such as XLA. Every array is a view on the workspace's GPU."""
+        place = through_views.Place(Lent(workspace), workspace.device, stream)
+        if self.view_launchers[None].try_all(arguments, out, place) is MISS:
+            with naming(self.op.name):
+                views = read_arrays(self.op, arguments, out, stream).views
+                self._run_on_device(arguments, out, Arrays(views, place.library, place.device, stream, None))
+
+    def workspace_bytes(self, arguments: Mapping[str, Any], device: int) -> int:
+        """What `run_views` needs for dense, aligned arrays of these shapes and dtypes. It compiles their kernels."""
+        with naming(self.op.name):
+            shapes = read_shapes(self.op, arguments, None)
+            shapes |= {name: [shaped] for name, shaped in match_shapes(self.op, arguments).outputs.items()}
+            views = {name: [View.dense(0, s.shape, s.format, device) for s in group] for name, group in shapes.items()}
+            state = check_shapes(self.op, arguments, views)
+            state.run(state.program.layouts.steps)
+            return Planned(state, self.selector, Target.of(gpu.get(device))).workspace_bytes
+
+    def _run_on_device(self, arguments: Mapping[str, Any], out: Any, arrays: Arrays) -> Any:
+        op, library, views = self.op, arrays.library, arrays.views
+        viewed = {name: group if is_list(op, name, arguments) else group[0] for name, group in views.items()}
+        given = [viewed.pop(name) for name in named_outputs(op, out)] or None
+        place = through_views.Place(library, arrays.device, arrays.stream)
+        with library.on_stream(arrays.device, arrays.stream):
+            result = self.view_launchers[arrays.native_library].try_all({**arguments, **viewed}, given, place)
+        if result is not MISS:
+            return as_result(named_outputs(op, out)) if given else result
+        call = check_call(op, arguments, out, arrays=arrays)
+        commands = CommandList(call, self.selector)
+        result = commands.on_stream(call.stream, as_result(commands.outputs))()
+        self._add_launcher(commands, arrays, out)
+        return result
+
+    def _add_launcher(self, commands: CommandList, arrays: Arrays, out: Any) -> None:
+        call, planned = commands.call, commands.planned
+        if not planned.program.is_compiled:  # an empty call is no reason to compile
+            return
+        is_native = arrays.native_library and all(library_of(a) is call.library for a in commands.outputs.values())
+        if is_native and (snippets := call.library.snippets(call.device)):
+            groups = labelled(self.op, call.arguments, out)
+            self.launchers.add(
+                planned, snippets, {name: frozenset(map(type, g.values())) for name, g in groups.items()}
+            )
+        else:
+            types = dict.fromkeys(call.views, frozenset([View]))
+            self.view_launchers[arrays.native_library].add(planned, through_views.snippets(call.device), types)
 
     def reference(self, arguments: Mapping[str, Any]) -> Any:
         with naming(self.op.name):
@@ -88,15 +152,23 @@ class Runner:
 
     def bind(self, arguments: Mapping[str, Any], out: Any = None, stream: Any = None) -> Callable[[], Any]:
         with naming(self.op.name):
-            call = check_call(self.op, arguments, out, stream)
+            call = check_call(self.op, arguments, out, arrays=read_arrays(self.op, arguments, out, stream, True))
             if call.device == HOST:
                 return self._bind_on_host(call)
-            job = Job(call, self.selector, lasting=True)
-        result = as_result(job.outputs)
+            commands = CommandList(call, self.selector, lasting=True)
+        library, device, result = call.library, call.device, as_result(commands.outputs)
+        written = library.write_noter([*call.written_arrays, *(() if call.out else commands.outputs.values())])
+        held = [*(view.owner for views in call.views.values() for view in views), *commands.outputs.values()]
+
+        def on_stream(handle: int) -> Callable[[], Any]:
+            if stream is None or hasattr(stream, "wait_stream") or hasattr(stream, "ptr"):  # a bare handle may not last
+                library.lend(commands, [*held, commands.workspace], device, handle)
+            return commands.on_stream(handle, result, written)
+
         if stream is not None:
-            return job.on_stream(call.stream, result)
+            return on_stream(call.stream)
         by_stream: dict[int, Callable[[], Any]] = {}
-        current_stream, device = call.library.current_stream, call.device
+        current_stream = library.current_stream
 
         def step() -> Any:
             handle = current_stream(device)
@@ -104,7 +176,7 @@ class Runner:
             if run is None:
                 if len(by_stream) >= _STREAMS_KEPT:
                     by_stream.clear()
-                run = by_stream[handle] = job.on_stream(handle, result)
+                run = by_stream[handle] = on_stream(handle)
             return run()
 
         return step
@@ -112,12 +184,14 @@ class Runner:
     def _bind_on_host(self, call: Call) -> Callable[[], Any]:
         backend = host_calls.default_backend()
         if not call.out and self.op.outputs:
-            out = [call.library.empty(output.shape, output.format, HOST) for output in call.match.outputs.values()]
+            out = [call.library.empty(o.shape, o.format, HOST, o.strides) for o in call.match.outputs.values()]
             call = check_call(self.op, call.arguments, out)
         host_calls.prepare(call, self.selector, backend)
 
         def step() -> Any:
             with naming(self.op.name):
-                return as_result(host_calls.run(call, self.selector, backend))
+                result = as_result(host_calls.run(call, self.selector, backend))
+            call.library.after_write(call.written_arrays)
+            return result
 
         return step

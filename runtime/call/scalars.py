@@ -1,12 +1,13 @@
 """Check the arguments that are not arrays, and round them as declared."""
 
 import math
-import operator
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from opspec.codegen.lowering.scalars import read_scalar
+from opspec.codegen.lowering.steps import ReadScalar
 from opspec.errors import ArgumentError
 from opspec.spec.arguments import Scalar
 from opspec.spec.formats import Format, u64
@@ -27,17 +28,29 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def seed(name: str, value: object) -> int | None:
-    return None if value is None else integer(name, value, u64)
+def seed(name: str, value: Any) -> Any:
+    """An integer or None; or an object whose `words()` are the kernel's Seed, by which a backward shares draws."""
+    return value if value is None or hasattr(value, "words") else integer(name, value, u64)
+
+
+def seed_words(name: str, value: Any) -> tuple[int, int] | None:
+    """None asks for fresh draws."""
+    checked = seed(name, value)
+    return None if checked is None else (checked, 0) if isinstance(checked, int) else checked.words()
 
 
 def scalar(name: str, value: Any, kind: Scalar, format: Format) -> np.ndarray:
-    """Return the value as an array of the declared format: of no axes, or of one for a tuple."""
-    if kind.count is None:
-        return _rounded(name, value, kind, format)
-    if not isinstance(value, tuple | list) or len(value) != kind.count:
-        raise ArgumentError(f"{name} is {value!r}, expected a tuple of {kind.count} numbers.")
-    return np.stack([_rounded(f"{name}[{index}]", item, kind, format) for index, item in enumerate(value)])
+    return rounded(read_scalar(name, kind, format), value)
+
+
+def rounded(step: ReadScalar, value: Any) -> np.ndarray:
+    """Return the value as an array of the step's format: of no axes, or of one for a tuple."""
+    name, count = step.argument, step.kind.count
+    if count is None:
+        return _rounded(name, value, step)
+    if not isinstance(value, tuple | list) or len(value) != count:
+        raise ArgumentError(f"{name} is {value!r}, expected a tuple of {count} numbers.")
+    return np.stack([_rounded(f"{name}[{index}]", item, step) for index, item in enumerate(value)])
 
 
 def _number(name: str, value: Any) -> int | float:
@@ -52,23 +65,17 @@ def _number(name: str, value: Any) -> int | float:
     raise ArgumentError(f"{name} is {value!r}, expected a number.")
 
 
-def _rounded(name: str, value: object, kind: Scalar, format: Format) -> np.ndarray:
+def _rounded(name: str, value: object, step: ReadScalar) -> np.ndarray:
+    format, kind = step.format, step.kind
     if format.kind == "float":
         number = _number(name, value)
-        finite = isinstance(number, int) or math.isfinite(number)
-        # Up to half a step above the largest value rounds down to it.
-        if finite and abs(number) > format.max + 2.0 ** (math.frexp(format.max)[1] - 2) * format.eps * 0.999:
+        if step.largest < abs(number) != math.inf:
             raise ArgumentError(f"{name} is {value!r}, which overflows {format} (at most {format.max:.6g}).")
-        rounded = format.round(float(number))
+        result = format.round(float(number))
     else:
-        rounded = np.array(integer(name, value, format), format.numpy)
-    result = rounded.item()
-    limits = (
-        (kind.min, "at least", operator.ge),
-        (kind.max, "at most", operator.le),
-        (kind.above, "above", operator.gt),
-    )
-    for bound, words, holds in limits:
-        if bound is not None and not holds(result, format.round(bound).item() if format.kind == "float" else bound):
-            raise ArgumentError(f"{name} is {value!r}, expected a number that is {words} {bound} in {format}.")
-    return rounded
+        result = np.array(integer(name, value, format), format.numpy)
+    if step.limits is not None and not step.limits[0] <= result.item() <= step.limits[1]:
+        bounds = (("at least", kind.min), ("above", kind.above), ("at most", kind.max))
+        expected = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
+        raise ArgumentError(f"{name} is {value!r}, expected a number that is {expected} in {format}.")
+    return result

@@ -1,4 +1,4 @@
-"""One GPU, in the primary context that torch, CuPy and JAX use too."""
+"""One GPU, in the thread's own context on it, or else in the primary one that torch, CuPy and JAX use."""
 
 import contextlib
 import ctypes
@@ -10,8 +10,8 @@ from typing import Any
 
 from opspec.codegen import architecture
 from opspec.errors import ArgumentError, DeviceError
-from opspec.runtime.gpu import driver
-from opspec.runtime.gpu.tensor_map import encode_tensor_map
+from opspec.runtime.gpu import driver, lifetimes
+from opspec.runtime.gpu.tensor_map import encode_tensor_map, mend_small_tensor
 
 _LEGACY_STREAMS = (0, 1)
 _DISABLE_TIMING = 2
@@ -49,6 +49,25 @@ def holder_of(address: int) -> int:
     return int(device)
 
 
+def context_of(address: int) -> Any:
+    """The context that allocated this memory. Memory from a pool has none, nor has an empty array."""
+    attribute = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    status, context = driver.bindings().cuPointerGetAttribute(attribute, address)
+    return None if status or not int(context) else context
+
+
+@contextlib.contextmanager
+def inside(context: Any) -> Iterator[None]:
+    """Make a context the thread's, and put back the one that was. A thread that had none keeps this one."""
+    before = driver.call("cuCtxGetCurrent")
+    driver.call("cuCtxSetCurrent", context)
+    try:
+        yield
+    finally:
+        if int(before):
+            driver.call("cuCtxSetCurrent", before)
+
+
 def get(ordinal: int) -> "Device":
     _require_driver()
     return _open(ordinal)
@@ -69,32 +88,28 @@ class Allocation:
 class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self._handle = driver.call("cuDeviceGet", ordinal)
-        self.name: str = driver.call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
+        self.handle = driver.call("cuDeviceGet", ordinal)
+        self.name: str = driver.call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode()
         capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < architecture.OLDEST:
             raise DeviceError(f"{self.name} is sm_{capability}, but opspec needs sm_{architecture.OLDEST} or later.")
         self.arch = architecture.canonical(f"sm_{capability}")
         self.sm_count = self.attribute("MULTIPROCESSOR_COUNT")
-        self.context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return driver.call("cuDevicePrimaryCtxRetain", self.handle)
 
     def attribute(self, name: str) -> int:
         attribute = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return driver.call("cuDeviceGetAttribute", attribute, self._handle)
+        return driver.call("cuDeviceGetAttribute", attribute, self.handle)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this the thread's device, and put back the one that was. A thread that had none keeps this one."""
-        before = driver.call("cuCtxGetCurrent")
-        if int(before) == int(self.context):
-            yield
-            return
-        driver.call("cuCtxSetCurrent", self.context)
-        try:
-            yield
-        finally:
-            if int(before):
-                driver.call("cuCtxSetCurrent", before)
+    def is_current(self) -> bool:
+        status, ordinal = driver.bindings().cuCtxGetDevice()
+        return not status and int(ordinal) == self.ordinal
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.is_current() else inside(self.context)
 
     @contextlib.contextmanager
     def outside_capture(self) -> Iterator[None]:
@@ -127,16 +142,24 @@ class Device:
             finally:
                 driver.call("cuEventDestroy", event)
 
-    def allocate(self, size: int, stream: int | None = None) -> Allocation:
-        """With a stream, the memory is taken and given back in that stream's order."""
+    def allocate(self, size: int, stream: int | None = None, in_background: bool = False) -> Allocation:
+        """With a stream, the memory is taken and given back in that stream's order.
+
+        Without one, giving it back waits for all work on the GPU: in the thread that drops it, or `in_background`.
+        """
         if size == 0:
             return Allocation(0)
         with self.outside_capture():
-            address = (
-                driver.call("cuMemAlloc", size) if stream is None else driver.call("cuMemAllocAsync", size, stream)
-            )
-        allocation = Allocation(int(address))
-        weakref.finalize(allocation, self._free, allocation.address, stream, os.getpid()).atexit = False
+            request = ("cuMemAlloc", size) if stream is None else ("cuMemAllocAsync", size, stream)
+            try:
+                allocation = Allocation(int(driver.call(*request)))
+            except DeviceError:  # the room may be on its way back
+                lifetimes.finish_background()
+                allocation = Allocation(int(driver.call(*request)))
+        free = functools.partial(self._free, allocation.address, stream, os.getpid())
+        weakref.finalize(
+            allocation, functools.partial(lifetimes.background().put, free) if in_background else free
+        ).atexit = False
         return allocation
 
     def _free(self, address: int, stream: int | None, process: int) -> None:
@@ -168,4 +191,6 @@ class Device:
     def encode_map(self, *description: Any) -> bytes:
         """Takes the arguments of `encode_tensor_map`."""
         with self.current():
-            return encode_tensor_map(*description)
+            encoded = encode_tensor_map(*description)
+        is_faulty = architecture.capability(self.arch) >= 100 and driver.version() <= (13, 1)
+        return mend_small_tensor(encoded, *description[1:4]) if is_faulty else encoded

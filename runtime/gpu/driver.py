@@ -74,3 +74,8 @@ def raw(function: str) -> Any:
     pointer = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
     pointer.argtypes = None  # type: ignore[assignment]
     return pointer
+
+
+def call_raw(function: str, *args: Any) -> None:
+    """Call the function as CUDA 12.0 has it. The bindings use its newest version, which an older driver lacks."""
+    check(raw(function)(*args), function)

@@ -10,11 +10,11 @@ import numpy as np
 from opspec.errors import KernelFault
 from opspec.runtime.arrays.numpy_arrays import NUMPY
 from opspec.runtime.arrays.view import HOST, View
-from opspec.runtime.call.packing import Launch
+from opspec.runtime.call.interpreter import KernelLaunch
 from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
-from opspec.runtime.gpu.modules import kernel_function
+from opspec.runtime.gpu.modules import kernel_of
 from opspec.runtime.gpu.packet import Packet
 
 GUARD_BYTES = 4096
@@ -126,10 +126,9 @@ class _Session:
         self.staged.append(_Staged(name, array, role, view, memory.address, before))
         return view.address
 
-    def launch(self, program: Program, launch: Launch, parameters: Sequence[bytes]) -> None:
-        function = kernel_function(self.device, program, launch.kernel)
-        packet = Packet.filled(function, launch.grid, launch.block, launch.shared, 0, parameters)
-        packet.launch(self.device, program.plan.kernels[launch.kernel].symbol)
+    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
+        kernel = kernel_of(self.device, program, launch.kernel)
+        Packet.filled(kernel, launch.grid, launch.block, launch.shared, parameters, 0)()
 
     def finish(self) -> None:
         self.device.synchronize(0)

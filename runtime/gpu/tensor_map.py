@@ -39,3 +39,10 @@ def encode_tensor_map(
         )
     driver.check(status, "cuTensorMapEncodeTiled")
     return ctypes.string_at(aligned, 128)
+
+
+def mend_small_tensor(encoded: bytes, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    """Drivers up to CUDA 13.1 can set bit 85 for a tensor that spans under 128 KiB; Blackwell then reads past it."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, (*strides, itemsize), strict=True))
+    is_small = last + itemsize < 128 * 1024
+    return (int.from_bytes(encoded, "little") & ~(is_small << 85)).to_bytes(128, "little")

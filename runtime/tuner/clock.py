@@ -1,7 +1,9 @@
 """Time work on a GPU with its own events, from a cold cache."""
 
+import ctypes
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
@@ -9,6 +11,14 @@ from opspec.runtime.gpu.device import Device
 _FLUSHED_BYTES = 256 * 2**20  # several times any L2, and long enough to write that the host gets ahead of the GPU
 _MOST_RUNS, _FEWEST_RUNS = 15, 3
 _PATIENCE = 20_000  # microseconds
+
+
+def _microseconds(start: Any, end: Any) -> float:
+    milliseconds = ctypes.c_float()
+    driver.call_raw(
+        "cuEventElapsedTime", ctypes.byref(milliseconds), ctypes.c_void_p(int(start)), ctypes.c_void_p(int(end))
+    )
+    return 1000 * milliseconds.value
 
 
 class Clock:
@@ -34,7 +44,7 @@ class Clock:
                 work()
                 driver.call("cuEventRecord", end, 0)
             self.device.synchronize(0)
-            return [1000 * driver.call("cuEventElapsedTime", start, end) for start, end in events]
+            return [_microseconds(start, end) for start, end in events]
         finally:
             for pair in events:
                 for event in pair:

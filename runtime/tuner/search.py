@@ -18,12 +18,12 @@ from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import plans
 from opspec.errors import ArgumentError, CompileError, DeviceError, Error, KernelFault
 from opspec.runtime import settings
-from opspec.runtime.call.packing import measure
 from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import Runner
 from opspec.runtime.oracle import Oracle
 from opspec.runtime.store import registry
 from opspec.runtime.tuner.workbench import Workbench
+from opspec.spec.expr import evaluate
 from opspec.spec.kernels import Variant
 
 _EXHAUSTIVE = 32  # a variant with more combinations is searched one Param at a time
@@ -61,8 +61,7 @@ def save(result: Tuning, path: Path | None = None) -> None:
         raise Error(f"{error} OPSPEC_TUNING can name another file. The result, not saved, was:\n{result}") from None
     for runner in list(Runner.living):
         if runner.op.name == result.entry.op:
-            runner.selector.forget()
-            runner.launchers.forget()
+            runner.forget()
 
 
 class Search:
@@ -77,7 +76,9 @@ class Search:
 
     def run(self) -> Tuning:
         declared = plans(self.op, self.choices, self.bench.arch)
-        first = next(plan for plan in declared if measure(plan.when, self.values) and measure(plan.prefer, self.values))
+        first = next(
+            plan for plan in declared if evaluate(plan.when, self.values) and evaluate(plan.prefer, self.values)
+        )
         pins = {name: value for name, value in first.settings.items() if name not in self.choices}
         variants = {v.name: v for v in self.op.variants if v.name in self.narrowed.get("variant", [v.name])}
         self._try([pins, *(opening for variant in variants.values() for opening in self._openings(variant))])
@@ -123,7 +124,7 @@ class Search:
             describe(pins): (pins, plan)
             for pins in wanted
             for plan in plans(self.op, self.choices, self.bench.arch, pins)
-            if describe(pins) not in self.tried and measure(plan.when, self.values)
+            if describe(pins) not in self.tried and evaluate(plan.when, self.values)
         }
         pool = ThreadPoolExecutor(os.cpu_count())
         try:

@@ -1,16 +1,16 @@
 """A private copy of one call on the GPU, to run and time as often as needed."""
 
 import dataclasses
-import math
 
 import numpy as np
 
+from opspec.codegen.lowering.layouts import ALIGNMENT
 from opspec.runtime.arrays.view import HOST, Shaped, View
 from opspec.runtime.call.checks import Call, check_call
+from opspec.runtime.call.device_calls import CommandList
 from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
-from opspec.runtime.gpu.job import ALIGNMENT, Job
 from opspec.runtime.gpu.staging import POISON, download
 from opspec.runtime.tuner.clock import Clock
 from opspec.spec.arguments import Seed
@@ -39,8 +39,9 @@ class Workbench:
         self._clock = Clock(self.device)
 
     def _empty(self, output: Shaped) -> View:
-        memory = self.device.allocate(math.prod(output.shape) * output.format.size)
-        return View.dense(memory.address, output.shape, output.format, self.device.ordinal, memory)
+        layout = View.laid_out(output.shape, output.format, self.device.ordinal, output.strides)
+        memory = self.device.allocate(layout.span[1])
+        return layout.at(memory.address, memory)
 
     def _copy_of(self, view: View) -> View:
         low, high = view.span
@@ -63,20 +64,23 @@ class Workbench:
 
     def run(self, selector: Selector) -> dict[str, np.ndarray]:
         """Return all that the call writes. What it leaves unwritten is poison, not an earlier result."""
-        job, written = Job(self.call, selector, lasting=True), {n: self.call.views[n][0] for n in self.call.written}
+        listed, written = (
+            CommandList(self.call, selector, lasting=True),
+            {n: self.call.views[n][0] for n in self.call.written},
+        )
         for name in self.call.out:
             low, high = written[name].span
             self.device.fill(low, high - low, bytes([POISON]), 0)
         self._restore()
-        job.on_stream(0)()
+        listed.on_stream(0)()
         results = {name: download(self.device, view, 0) for name, view in written.items()}
         self._restore()
         return results
 
     def time(self, selector: Selector) -> float:
         """In microseconds."""
-        job = Job(self.call, selector, lasting=True)
-        return self._clock.time(job.on_stream(0), self._restore, len(job.steps))
+        listed = CommandList(self.call, selector, lasting=True)
+        return self._clock.time(listed.on_stream(0), self._restore, len(listed.commands))
 
     def check_health(self) -> None:
         """Raise if a fault has spoiled the context."""

@@ -127,7 +127,7 @@ def test_a_launch_is_never_hidden_from_a_tracer_or_a_tangent(place, monkeypatch)
     from torch.fx.experimental.proxy_tensor import make_fx
 
     if place == "fake driver":
-        FakeDriver().install(monkeypatch)
+        FakeDriver().install(monkeypatch).with_torch(monkeypatch)
     op, (x, y) = opspec.Operation(axpy._declaration), torch.ones(2, 4, device="cuda" if place == "cuda" else "cpu")
     for _ in range(3):
         op(x, y)  # so that a launcher knows these shapes

@@ -8,9 +8,13 @@ import subprocess
 
 import pytest
 
+from opspec import Maybe
 from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import signature
 from opspec.codegen.lowering.choices import call_choices
+from opspec.runtime.arrays.detect import library_of
+from opspec.runtime.arrays.view import dense_strides
+from opspec.runtime.call.arguments import labelled
 from opspec.runtime.call.checks import check_call
 from opspec.testing.sizes import Sizes
 from opspec.testing.specialisations import Specialisation
@@ -59,42 +63,51 @@ def call_of(op, case):
     """As C can pass it: a list as a list, and no view that Python would copy."""
     for layouts in (case.layouts, dict.fromkeys(case.layouts, "offset")):
         arguments = dataclasses.replace(case, layouts=layouts).arguments(op)
-        out = arguments.pop("out")
+        out = arguments.pop(op._declaration.out_keyword)
         if name := op._declaration.list_input:
             arguments[name] = [item[...] for item in arguments[name]]
         call = check_call(op._declaration, arguments, out)
-        if not any(call.needs_copy(name, view) for name, views in call.views.items() for view in views):
+        if not any(call.values[f"{name}.copied"] for name in call.views):
             return call
     raise AssertionError(f"{case} needs a copy")
 
 
-def c_arguments(call, addresses):
-    """By name, without the scratch and the stream."""
-    return {argument.name: _value(call, argument, addresses) for argument in signature.arguments(call.op)}
+def views_of(op, arguments, out):
+    groups = labelled(op, arguments, out)
+    return {name: [library_of(array).view(array, 0) for array in group.values()] for name, group in groups.items()}
 
 
-def _value(call, argument, addresses):
+def c_arguments(call, views=None, arguments=None):
+    """By name, without the scratch and the stream. Other views and scalars may stand in for the call's own."""
+    passed = views or call.views, arguments or call.arguments
+    return {argument.name: _value(call, argument, *passed) for argument in signature.arguments(call.op)}
+
+
+def _value(call, argument, views, arguments):
     role, name, choices = argument.role, argument.subject, call.match.choices
     if role == "size":
         return ctypes.c_int64(call.match.sizes[name])
     if role in ("dtype", "flag"):
         return signature.CODES[choices[name]] if role == "dtype" else int(choices[name])
     if role == "seed":
-        return ctypes.c_uint64(call.scalars[name])
+        return ctypes.c_uint64(arguments[name])
     if not choices.get(name, True):
         return 0 if role == "axis" else None
     if role == "scalar":
-        value, kind = call.arguments[name], _NUMBERS[argument.c_type.removeprefix("const ").strip(" *")]
+        value, kind = arguments[name], _NUMBERS[argument.c_type.removeprefix("const ").strip(" *")]
         values = value if isinstance(value, tuple) else (value,)
         return (kind * len(values))(*values) if argument.c_type.endswith("*") else kind(value)
     if role in ("list", "array"):
-        pointers = addresses[name]
+        pointers = [view.address for view in views[name]]
         return (ctypes.c_void_p * len(pointers))(*pointers) if role == "list" else ctypes.c_void_p(pointers[0])
-    tensor, view = call.op.tensors[name], call.views[name][0]
+    tensor, view = call.op.tensors[name], views[name][0]
     if role == "axis":
         return int(len(view.shape) == len(tensor.shape))
-    strides = [call.values[f"{name}_stride{axis}"] for axis in tensor.strides]
-    return None if view.is_dense else (ctypes.c_int64 * len(strides))(*strides)
+    strides = [stride // view.format.size for stride in view.strides]
+    if len(strides) < len(tensor.shape):
+        strides.insert(next(index for index, axis in enumerate(tensor.shape) if isinstance(axis, Maybe)), 0)
+    is_dense = view.strides == dense_strides(view.shape, view.format.size)
+    return None if is_dense else (ctypes.c_int64 * len(strides))(*strides)
 
 
 def scratch_bytes(library, op, arguments):

@@ -1,13 +1,11 @@
-"""The exported C against a fake driver: it must queue exactly what the Python call would."""
+"""What is particular to the exported C, against a fake driver."""
 
-import collections
 import ctypes
-import hashlib
+import itertools
 import math
 import shutil
 import subprocess
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
-from pathlib import Path
+from ctypes import c_char_p, c_int64, c_void_p
 
 import numpy as np
 import pytest
@@ -15,23 +13,17 @@ import pytest
 import opspec
 from opspec import Dim, DType, Kernel, Scalar, Tensor, bf16, e4m3, e5m2, f16, f32, f64
 from opspec.codegen.bundle.contents import specialisations
-from opspec.codegen.c import export
-from opspec.codegen.cuda.compiler import Build
-from opspec.codegen.cuda.nvrtc import Binary
 from opspec.runtime.arrays.numpy_arrays import aligned_empty
-from opspec.runtime.call import packing
 from opspec.runtime.call.checks import check_call
-from opspec.runtime.call.program import Program, Selector
 from opspec.spec.formats import i16, u8
-from opspec.testing.targets import find, library
 from tests.codegen.c import calling
+from tests.codegen.c.consumers import Consumers
 from tests.commands import ROOT, build
-from tests.samples.ops import histogram, reverse, update
+from tests.samples.ops import histogram, update
 
 pytestmark = calling.needs_cc
 
-ARCH, SM_COUNT, STREAM = "sm_90a", 132, 0x5000
-STAND_IN = Binary(b"not a cubin", "", "")
+ARCH = "sm_90a"
 N, NUMBER = Dim("N"), DType("NUMBER", f16, bf16, e4m3, e5m2, f32, f64)
 
 
@@ -51,97 +43,20 @@ def awkward(scratch, errno, linux=None):
     /"""
 
 
-OPS = [*library(), update, histogram, reverse, *find([f"{ROOT}/examples/hopper_matmul/matmul.py"])]
-
-
-class Driver:
-    def __init__(self, folder):
-        self.path = Path(shutil.copy(Path(__file__).with_name("fake_driver.c"), folder))
-        fake, self.sizes, self.launches = calling.load(self.path), iter(()), []
-        words = POINTER(c_uint64)
-        self.hooks = {
-            "on_launch": CFUNCTYPE(None, c_char_p, POINTER(c_uint), c_void_p, POINTER(c_void_p))(self.launch),
-            "on_fill": CFUNCTYPE(None, c_uint64, c_size_t, c_uint64, c_size_t, c_size_t)(self.fill),
-            "on_map": CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p, words, words, POINTER(c_uint32), c_int)(
-                self.map
-            ),
-        }
-        for name, hook in self.hooks.items():
-            c_void_p.in_dll(fake, name).value = ctypes.cast(hook, c_void_p).value
-
-    def launch(self, symbol, geometry, stream, parameters):
-        values = [ctypes.string_at(parameters[index], size) for index, size in enumerate(next(self.sizes, ()))]
-        self.launches.append((symbol.decode(), tuple(geometry[:7]), stream, values))
-
-    def fill(self, address, step, value, size, count):
-        memory = np.frombuffer((ctypes.c_char * (count * step)).from_address(address), f"u{size}")
-        memory[:: step // size] = value
-
-    def map(self, map, kind, rank, address, shape, strides, box, swizzle):
-        axes = (tuple(sizes)[::-1] for sizes in (shape[:rank], strides[: rank - 1], box[:rank]))
-        ctypes.memmove(
-            map, describe_map(address, {0: 1, 1: 2, 2: 4, 4: 8}[kind], *axes, (0, 32, 64, 128)[swizzle]), 128
-        )
-
-
-def describe_map(address, format, *layout):
-    return hashlib.shake_128(repr((address, getattr(format, "size", format), layout)).encode()).digest(128)
-
-
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Every op's tables, with no time spent on compiling kernels."""
-    folder = tmp_path_factory.mktemp("export")
-    contents = [entry for op in OPS for entry in calling.two_specialisations(op, ARCH)]
+    contents = [
+        entry
+        for op in (opspec.ops.fused_stack_quant, update, histogram)
+        for entry in calling.two_specialisations(op, ARCH)
+    ]
     contents += specialisations(awkward._declaration, ARCH, {}, [])
-    for name, data in export.files("opspec", contents, collections.defaultdict(lambda: Build(STAND_IN, {}))).items():
-        (folder / name).write_bytes(data)
-    driver = Driver(folder)
-    flags = (*calling.STRICT, "-O2", f'-DOPSPEC_DRIVER="{driver.path.with_suffix(".so")}"')
-    return calling.load(folder / "opspec.c", *flags), driver, contents
-
-
-def host_addresses(call):
-    return {name: [view.address for view in views] for name, views in call.views.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        yield Consumers(tmp_path_factory.mktemp("export"), contents, patch)
 
 
 def assert_twins(exported, call):
-    c_library, driver, _ = exported
-    values, addresses = call.values | {"SM_COUNT": SM_COUNT}, host_addresses(call)
-    plan = Selector(call.op, calling.UNTUNED, serving=False).select(call.match.choices, ARCH, values).program.plan
-    arguments = calling.c_arguments(call, addresses)
-    scratch = aligned_empty((calling.scratch_bytes(c_library, call.op, arguments),), u8)
-    scratch[...], offset, filled = 0x5B, 0, []
-    for part, count in zip(plan.scratch, packing.scratch_counts(plan, values).values(), strict=True):
-        addresses[part.name] = [scratch.ctypes.data + offset]
-        filled.append((scratch[offset:][: count * part.format.size].view(part.format.numpy), part.format, part.fill))
-        offset += math.ceil(count * part.format.size / 256) * 256
-    assert offset == scratch.size
-
-    expected = [
-        (plan.kernels[launch.kernel].symbol, (*launch.grid, *launch.block, launch.shared), STREAM, packed)
-        for launch in packing.schedule(Program(plan, lambda: [STAND_IN] * len(plan.kernels)), call, values)
-        for packed in [packing.pack(plan, launch, call, values, addresses, describe_map)]
-    ]
-    driver.sizes, driver.launches = ([*map(len, launch[3])] for launch in expected), []
-    assert (
-        calling.run(
-            c_library, call.op, arguments, addresses[plan.scratch[0].name][0] if plan.scratch else 0, offset, STREAM
-        )
-        == 0
-    )
-    assert driver.launches == expected
-    for name, output in call.op.outputs.items():
-        fill = 0 if output.fill is None and not expected else output.fill
-        filled.append((call.out[name], call.match.outputs[name].format, fill))
-    assert all(fill is None or (array == format.round(fill)).all() for array, format, fill in filled)
-    return len(expected)
-
-
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)
-def test_c_queues_what_python_would(exported, op):
-    cases = calling.cases(op, exported[2], SM_COUNT, each=2)
-    assert sum(assert_twins(exported, calling.call_of(op, case)) for case in cases)
+    return len(exported.agree(call.op, call.arguments, list(call.out.values())))
 
 
 def test_a_long_list_takes_several_launches(exported):
@@ -161,17 +76,57 @@ def awkward_call(format, value, linux=None):
 @pytest.mark.parametrize("format", NUMBER.formats)
 def test_scalars_are_rounded_as_in_python(exported, format):
     halves = [(1 + step * format.eps / 2) * scale for step in range(5) for scale in (1, -64, format.tiny / format.eps)]
-    for value in (0.0, -0.0, 0.1, format.max, format.tiny, format.tiny / 2, 1.5 * format.tiny, -math.inf, *halves):
+    for value in (
+        0.0,
+        -0.0,
+        0.1,
+        format.max,
+        format.tiny,
+        format.tiny / 2,
+        1.5 * format.tiny,
+        -math.inf,
+        math.nan,
+        *halves,
+    ):
         assert_twins(exported, awkward_call(format, value, linux=7))
 
 
 def refusal(exported, call, scratch=(None, 0), **changes):
-    exported[1].launches = []
-    arguments = calling.c_arguments(call, host_addresses(call))
+    arguments = calling.c_arguments(call)
     assert changes.keys() <= arguments.keys()
-    status = calling.run(exported[0], call.op, arguments | changes, *scratch)
-    assert not exported[1].launches
-    return next(name for name, (code, _) in export.STATUSES.items() if code == status)
+    status, commands = exported.in_c(call.op, arguments | changes, scratch=scratch)
+    assert not commands
+    return status
+
+
+def test_the_scratch_is_measured_before_there_are_arrays(exported):
+    call = check_call(
+        histogram._declaration, {"labels": np.zeros(3, "i4"), "bins": 65, "weight": 1}, tuple(np.zeros((2, 65), "i8"))
+    )
+    arguments = calling.c_arguments(call) | dict.fromkeys(("labels", "counts", "first"))
+    assert calling.scratch_bytes(exported.library, call.op, arguments) == 512  # 65 of int32, rounded up to 256 bytes
+
+
+def test_strided_arrays_may_interleave_but_not_overlap(exported):
+    room, before, outcomes = np.zeros(400, "f4"), np.zeros((3, 4), "f4"), set()
+    arguments = {
+        "state": room[:12].reshape(3, 4),
+        "x": room[12:24].reshape(3, 4),
+        "bias": None,
+        "limits": (0, 1),
+        "negate": False,
+    }
+    like = check_call(update._declaration, arguments, before)
+    for first, second, offset in itertools.product((8, 9, 12), (8, 18), range(-5, 14)):
+        starts = (100, first), (100 + offset, second)
+        state, x = (np.lib.stride_tricks.as_strided(room[start:], (3, 4), (4 * stride, 4)) for start, stride in starts)
+        is_refused = exported.agree(like.op, arguments | {"state": state, "x": x}, [before], like) is None
+        elements = [
+            {start + row * stride + column for row in range(3) for column in range(4)} for start, stride in starts
+        ]
+        assert is_refused == bool(elements[0] & elements[1])
+        outcomes.add(is_refused)
+    assert outcomes == {False, True}
 
 
 def test_a_wrong_call_gets_its_status_and_queues_nothing(exported):
@@ -210,7 +165,7 @@ def test_strides_that_make_written_elements_meet_are_refused(exported):
 
 
 def test_statuses_and_the_version_have_texts(exported):
-    text, version = exported[0].opspec_status_text, exported[0].opspec_version
+    text, version = exported.library.opspec_status_text, exported.library.opspec_version
     text.restype = version.restype = c_char_p
     assert [text(code) for code in (0, 1002, 1003, -5)] == [b"success", b"out of memory", *[b"unknown status"] * 2]
     assert version().decode() == opspec.__version__

@@ -38,8 +38,8 @@ def run_in_c(c_library, device, call):
         roles = {
             name: "output" if name in call.out else "inout" if name in call.written else "input" for name in call.views
         }
-        addresses = {name: [session.map(name, v.numpy(), roles[name]) for v in call.views[name]] for name in roles}
-        arguments = calling.c_arguments(call, addresses)
+        views = {n: [v.at(session.map(n, v.numpy(), roles[n]), None) for v in call.views[n]] for n in roles}
+        arguments = calling.c_arguments(call, views)
         size = calling.scratch_bytes(c_library, call.op, arguments)
         scratch = device.allocate(size)
         assert calling.run(c_library, call.op, arguments, scratch.address, size) == 0

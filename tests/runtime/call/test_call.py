@@ -87,7 +87,7 @@ def test_true_and_large_integers_are_numbers_too():
         (lambda out: axpy(X, X, out=out.view("i4")), "out has dtype i32, expected f32"),
         (lambda out: axpy(X, X, out=(out, out)), "out holds 2 arrays, expected 1"),
         (lambda out: axpy(out[:4], X[:4], out=out[3:7]), "out is written, but overlaps x"),
-        (lambda out: axpy(X, X, out=np.broadcast_to(out[0], 8)), "its elements share memory"),
+        (lambda out: axpy(X, X, out=np.lib.stride_tricks.as_strided(out, (8,), (0,))), "its elements share memory"),
         (lambda out: axpy(X, X, out=np.frombuffer(bytes(32), "f4")), "read-only"),
         (lambda out: update(out[None], out[None]), "state is written, but overlaps x"),
         (lambda out: update(out[None], X[None], X[None].astype("f2")), "bias has dtype f16, expected f32"),

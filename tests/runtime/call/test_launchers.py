@@ -1,4 +1,4 @@
-"""Generated launchers against the general path, and cases that need hardware which is not there, on a fake driver."""
+"""Generated launchers against the interpreter, and cases that need hardware which is not there, on a fake driver."""
 
 import random
 import struct
@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 
 @pytest.fixture
 def fake(monkeypatch):
-    return FakeDriver().install(monkeypatch)
+    return FakeDriver().install(monkeypatch).with_torch(monkeypatch)
 
 
 def outcome(fake, op, args, kwargs):
@@ -35,8 +35,9 @@ def outcome(fake, op, args, kwargs):
     def blank(value):
         if isinstance(value, list | tuple):
             return [blank(item) for item in value]
-        number = struct.unpack("Q", value)[0] if isinstance(value, bytes) else value
-        return "fresh" if isinstance(number, int) and any(number in span for span in fresh) else value
+        if isinstance(value, bytes) and len(value) % 8 == 0:
+            return "a tensor map" if len(value) == 128 else blank(struct.unpack(f"{len(value) // 8}Q", value))
+        return "fresh" if isinstance(value, int) and any(value in span for span in fresh) else value
 
     return blank(fake.events)
 
@@ -102,9 +103,9 @@ def draw_scan(pick):
         (ssd_scan, draw_scan),
     ],
 )
-def test_a_launcher_does_what_the_general_path_does(fake, monkeypatch, op, draw):
+def test_a_launcher_does_what_the_interpreter_does(fake, monkeypatch, op, draw):
     quick, general, pick = Operation(op._declaration), Operation(op._declaration), random.Random(0).choice
-    monkeypatch.setattr(general._runner.launchers, "learn", lambda job: None)
+    monkeypatch.setattr(general._runner.launchers, "add", lambda *_: None)
     slow_calls, launched_quickly = [], 0
     monkeypatch.setattr(quick._runner, "run", lambda *a: slow_calls.append(1) or Runner.run(quick._runner, *a))
     for _ in range(400):
@@ -119,14 +120,14 @@ def test_a_remembered_layout_does_not_outlive_a_change_to_the_same_tensor(fake):
     op, x, y = Operation(axpy._declaration), torch.zeros(300), torch.zeros(300)
     for _ in range(3):
         op(x, y)
-    assert op(x.resize_(7), y.resize_(7)).shape == (7,) and fake.events[-1][3][-1] == struct.pack("q", 7)
+    assert op(x.resize_(7), y.resize_(7)).shape == (7,) and fake.events[-1].parameters[-1] == struct.pack("q", 7)
 
 
 def test_a_launcher_holds_no_text_from_the_declaration(fake):
     op = Operation(update._declaration)
     op(torch.zeros(2, 2), torch.zeros(2, 2), torch.zeros(2))
-    code = op._runner.launchers._latest[1].__code__
-    assert not {"state", "bias", "ROWS", "COLUMNS", "update"} & {*code.co_names, *code.co_varnames, *code.co_consts}
+    source = op._runner.launchers._latest[1].source
+    assert "def generated" in source and not any(name in source for name in ("state", "bias", "ROWS", "update"))
 
 
 def test_each_launch_takes_the_stream_that_is_current_then(fake):
@@ -134,7 +135,7 @@ def test_each_launch_takes_the_stream_that_is_current_then(fake):
     following, fixed = op.bind(x, x), op.bind(x, x, stream=8192)
     for fake.stream in (4096, 12288):
         op(x, x), following(), fixed(), op(x, x, out=out, stream=8192)
-    assert [event[2][-1] for event in fake.events] == [4096, 4096, 8192, 8192, 12288, 12288, 8192, 8192]
+    assert [event.stream for event in fake.events] == [4096, 4096, 8192, 8192, 12288, 12288, 8192, 8192]
 
 
 def test_a_new_thread_gets_a_context_and_a_buffer_of_its_own(fake):
@@ -142,12 +143,15 @@ def test_a_new_thread_gets_a_context_and_a_buffer_of_its_own(fake):
     op(x, x)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda size: [op(x[:size], x[:size], a=float(size)) for _ in range(20)], range(1, 9)))
-    seen = [(struct.unpack("f", event[3][2][:4])[0], struct.unpack("q", event[3][-1])[0]) for event in fake.events[1:]]
+    seen = [
+        (struct.unpack("f", event.parameters[2])[0], struct.unpack("q", event.parameters[-1])[0])
+        for event in fake.events[1:]
+    ]
     assert sorted(seen) == [(size, size) for size in range(1, 9) for _ in range(20)]
 
 
 def test_arrays_on_another_device_run_there_and_the_first_is_restored(monkeypatch):
-    fake = FakeDriver(count=2).install(monkeypatch)
+    fake = FakeDriver(count=2).install(monkeypatch).with_torch(monkeypatch)
     op, here, there = Operation(axpy._declaration), torch.zeros(4), torch.zeros(4)
     fake.homes[id(there)] = 1
     fake.cuCtxSetCurrent(100)
@@ -160,7 +164,9 @@ def test_arrays_on_another_device_run_there_and_the_first_is_restored(monkeypatc
 
 
 def test_a_driver_too_old_for_nvrtc_names_both_and_the_fix(monkeypatch):
-    FakeDriver(version=12000, load_status=real.CUresult.CUDA_ERROR_INVALID_IMAGE).install(monkeypatch)
+    FakeDriver(version=12000, load_status=real.CUresult.CUDA_ERROR_INVALID_IMAGE).install(monkeypatch).with_torch(
+        monkeypatch
+    )
     with pytest.raises(DeviceError, match=r"supports CUDA 12\.0, and NVRTC is 1\d\.\d+\. Update the driver"):
         Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
     monkeypatch.setenv("OPSPEC_JIT", "0")

@@ -1,0 +1,1 @@
+"""Straight-line Python for one call program: the launchers that eager calls run."""
