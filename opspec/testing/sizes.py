@@ -117,7 +117,7 @@ class Sizes:
         addresses = {f"{name}.address": 0 for name in (*op.tensors, *op.outputs)}
 
         def settled(size: Size) -> Size:
-            return substitute(substitute(size, _dense_strides(op) | addresses), known)  # type: ignore[arg-type]
+            return substitute(substitute(size, _dense_strides(op) | addresses), known)
 
         stated = (plan.when, *(condition for condition, _ in op.requires), *domain_conditions(op, plan.choices))
         parts = (part for condition in stated for part in conjuncts(substitute(condition, known)))
