@@ -19,6 +19,7 @@ from opspec.spec.formats import i16, u8
 from tests.codegen.c import calling
 from tests.codegen.c.consumers import Consumers
 from tests.commands import ROOT, build
+from tests.samples import launching
 from tests.samples.ops import histogram, update
 
 pytestmark = calling.needs_cc
@@ -50,7 +51,7 @@ def exported(tmp_path_factory):
         for op in (opspec.ops.fused_stack_quant, update, histogram)
         for entry in calling.two_specialisations(op, ARCH)
     ]
-    contents += specialisations(awkward._declaration, ARCH, {}, [])
+    contents += [entry for op in (awkward, *launching.ALL) for entry in specialisations(op._declaration, ARCH, {}, [])]
     with pytest.MonkeyPatch.context() as patch:
         yield Consumers(tmp_path_factory.mktemp("export"), contents, patch)
 
@@ -179,3 +180,40 @@ def test_two_libraries_go_into_one_cpp_program(tmp_path):
         '#include "one/one.h"\n#include "two/two.h"\nbool same = one_reverse == two_reverse;\n'
     )
     subprocess.run(["c++", "-fsyntax-only", tmp_path / "main.cpp"], check=True)
+
+
+def test_a_cooperative_grid_that_cannot_be_resident_is_refused(exported):
+    for blocks, is_refused in ((264, False), (265, True)):  # the fake GPU holds two on each of 132 SMs
+        x, out = np.zeros((2, 32 * blocks), "i4")
+        assert (exported.agree(launching.subtract_total._declaration, {"x": x}, [out]) is None) == is_refused
+
+
+def test_launch_attributes_reach_the_driver(exported):
+    x, out = (aligned_empty((128,), f32) for _ in range(2))
+    cluster, dependent = (
+        exported.agree(op._declaration, {"x": x}, [out])[-1] for op in (launching.swap_blocks, launching.two_passes)
+    )
+    cooperative = exported.agree(launching.subtract_total._declaration, {"x": x.view("i4")}, [out.view("i4")])[-1]
+    assert [one.attributes for one in (cluster, cooperative, dependent)] == [
+        ((4, 2, 1, 1),),
+        ((2, 1, 0, 0),),
+        ((6, 1, 0, 0),),
+    ]
+
+
+def test_c_refuses_what_python_would_copy(exported):
+    room, x = aligned_empty((64,), f32), np.zeros((5, 6), "f4")
+    assert len(exported.agree(launching.copy_by_fours._declaration, {"x": room[1:9]}, [room[32:40]])) == 2
+    assert len(exported.agree(launching.column_major._declaration, {"x": x}, [room[:48].reshape(6, 8).T[:5]])) == 1
+
+
+@pytest.mark.parametrize("major, arch", [(9, "sm_90a"), (10, "sm_100a")])
+def test_a_small_tensors_map_loses_the_bit_that_old_drivers_get_wrong_on_blackwell(tmp_path, monkeypatch, major, arch):
+    maps = {"x_map": opspec.TensorMap("x", box=(32,))}
+    mapped = opspec.op(inputs=launching.X, outputs=launching.OUT, kernels=[launching.kernel("first", maps=maps)])
+    declaration = mapped(launching.two_passes.__wrapped__)._declaration
+    consumers = Consumers(tmp_path, list(specialisations(declaration, arch, {}, [])), monkeypatch, major)
+    for size, is_set in ((2**15 - 1, major == 9), (2**15, True)):
+        x, out = (aligned_empty((size,), f32) for _ in range(2))
+        (launch,) = consumers.agree(declaration, {"x": x}, [out])
+        assert int.from_bytes(launch.parameters[-1], "little") >> 85 & 1 == is_set

@@ -7,6 +7,7 @@ import pytest
 
 from opspec.codegen.c import export
 from opspec.runtime.call import host_calls
+from opspec.runtime.call.checks import check_call
 from opspec.runtime.call.program import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
@@ -15,6 +16,7 @@ from opspec.runtime.store.building import Kernels
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling
 from tests.commands import ROOT, build
+from tests.samples.launching import column_major, subtract_total, swap_blocks, two_passes
 from tests.samples.ops import histogram, reverse, update
 
 pytestmark = [pytest.mark.gpu, calling.needs_cc]
@@ -78,3 +80,15 @@ def test_new_threads_call_at_once_and_the_first_call_can_be_captured(tmp_path):
         driver.call("cuGraphLaunch", driver.call("cuGraphInstantiate", graph, 0), stream)
         assert {status, *pool.map(launch, targets[1:] * 50)} == {0}
     assert (outs == x[::-1]).all()
+
+
+def test_launch_attributes_and_declared_strides_work_from_c(tmp_path):
+    device, x = gpu.get(0), np.arange(4096, dtype="f4")
+    build("tests.samples.launching", "--arch", device.arch, "--emit", "c", out=tmp_path)
+    c_library = calling.load(tmp_path / "opspec.c", *calling.STRICT)
+    inputs = {swap_blocks: x, subtract_total: x.astype("i4"), two_passes: x, column_major: x[:30].reshape(5, 6)}
+    for op, array in inputs.items():
+        out = op(array)
+        out[...] = 0
+        run_in_c(c_library, device, check_call(op._declaration, {"x": array}, out))
+        assert (out == op.reference(array)).all()

@@ -10,7 +10,10 @@ from examples.axpy.axpy import axpy
 from opspec import ArgumentError, DeviceError, Operation
 from opspec.ops import dispatch_probability, fused_stack_quant, ssd_scan
 from opspec.runtime.call.runner import Runner
-from tests.runtime.gpu.fake_driver import FakeDriver, real
+from opspec.runtime.gpu import device
+from opspec.runtime.tuner.clock import Clock
+from tests.runtime.gpu.fake_driver import OK, FakeDriver, real
+from tests.samples.launching import two_passes
 from tests.samples.ops import histogram, update
 
 torch = pytest.importorskip("torch")
@@ -172,3 +175,71 @@ def test_a_driver_too_old_for_nvrtc_names_both_and_the_fix(monkeypatch):
     monkeypatch.setenv("OPSPEC_JIT", "0")
     with pytest.raises(DeviceError, match=r"supports CUDA 12\.0: update it, or build the kernels with NVRTC 12"):
         Operation(axpy._declaration)(torch.zeros(4), torch.zeros(4))
+
+
+def test_a_call_that_needs_a_copy_gets_a_launcher_too(fake, monkeypatch):
+    op, x = Operation(axpy._declaration), torch.zeros(64)
+    op(x[::2], x[:32])
+    monkeypatch.setattr(op._runner, "run", None)
+    op(x[::4], x[:16])
+    assert [event.symbol for event in fake.events] == ["opspec_strided_copy", "axpy_kernel"] * 2
+
+
+def test_a_thread_keeps_its_own_context(fake):
+    op, x = Operation(axpy._declaration), torch.zeros(4)
+    op(x, x)
+    fake.cuCtxSetCurrent(700)
+    op(x, x), op.bind(x, x)(), Operation(axpy._declaration)(x, x)
+    assert [event.context for event in fake.events] == [100, 700, 700, 700]
+
+
+def test_a_bound_call_lends_its_arrays_to_each_stream_that_it_runs_on(fake):
+    x = torch.zeros(4)
+    step = two_passes.bind(x)
+    for fake.stream in (4096, 4096, 8192):
+        step()
+    assert [stream for stream, _ in fake.lent] == [4096, 8192]
+    assert {id(array) for array in fake.lent[0][1]} == {id(array) for array in (x, *fake.allocated)}
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_autograd_notices_that_a_bound_call_overwrote_what_it_saved(request, on_gpu, is_given):
+    if on_gpu:
+        request.getfixturevalue("fake")
+    x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
+    step = axpy.bind(x, x, out=torch.zeros(4) if is_given else None)
+    loss = (step() * weight).sum()
+    step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("passed", [lambda x: x[None], lambda x: [x]], ids=["array", "list"])
+def test_freed_storage_is_refused_after_warm_calls(fake, offset, passed):
+    op, base = Operation(fused_stack_quant._declaration), torch.zeros(offset + 8)
+    xs = passed(base[offset:].view(1, 8))
+    for _ in range(3):
+        op(xs)
+    base.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="has a storage of 0 bytes, too few for its elements"):
+        op(xs)
+
+
+def test_a_negated_view_is_refused_where_its_copy_would_be_stale(fake):
+    op, x = Operation(axpy._declaration), torch.ones(4)
+    op(x._neg_view(), x)
+    with pytest.raises(ArgumentError, match=r"x can be read only through a copy.*a bound call would not follow"):
+        op.bind(x._neg_view(), x)
+    with pytest.raises(ArgumentError, match="not made on the stream that was given"):
+        op(x._neg_view(), x, stream=4096)
+    assert len(fake.events) == 1
+
+
+def test_timing_needs_no_function_that_an_old_driver_lacks(monkeypatch):
+    fake = FakeDriver().install(monkeypatch)
+    for name in ("cuMemAlloc", "cuMemFree", "cuEventCreate", "cuEventRecord", "cuEventDestroy", "cuStreamSynchronize"):
+        setattr(fake, name, lambda *_: (OK, 4096))
+    fake.cuEventElapsedTime = None  # the bindings' is cuEventElapsedTime_v2, from CUDA 12.8
+    assert Clock(device.get(0)).time(lambda: None) == 250

@@ -12,6 +12,7 @@ import pytest
 from examples.axpy.axpy import axpy
 from opspec import ArgumentError, Operation
 from opspec.ops import block_dequant, dispatch_probability, fused_stack_quant, fused_stack_transpose_quant
+from tests.samples.launching import column_major, copy_by_fours, subtract_total, swap_blocks, two_passes
 from tests.samples.ops import histogram, reverse, update
 
 pytestmark = pytest.mark.gpu
@@ -205,3 +206,29 @@ def test_the_last_block_of_a_huge_matrix_is_right(torch, rows, columns):
         q, scale = quantise(x)
         assert scale[-1, -1].item() == 1 / 64 and q[-1, -2:].float().tolist()[1] == -448
         assert block_dequant(q, scale)[-1, -1].item() == -7 and q[0, 0].float().item() == 448
+
+
+def test_launch_attributes_and_declared_strides_work_in_eager_calls_and_graphs(torch):
+    x, graph = whole_numbers(torch, 4096), torch.cuda.CUDAGraph()
+
+    def results():
+        rows = x[:30].view(5, 6)
+        return swap_blocks(x), subtract_total(x.int()), two_passes(x), copy_by_fours(x[1:-3]), column_major(rows)
+
+    calls = [results(), results()]
+    with torch.cuda.graph(graph):
+        calls.append(results())
+    graph.replay()
+    expected = x.view(-1, 2, 32).flip(1).view(-1), (x - x.sum()).int(), 2 * (x.flip(0) + 1), x[1:-3], x[:30].view(5, 6)
+    assert all(all(map(torch.equal, call, expected)) and call[-1].stride() == (1, 8) for call in calls)
+    with pytest.raises(ArgumentError, match="must all be resident"):
+        subtract_total(torch.ones(2**20, dtype=torch.int32, device="cuda"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(3, 256, 512), (2, 333, 191)])
+def test_a_transposed_list_or_stack_is_read_as_its_dense_copy_is(torch, dtype, shape):
+    xs = whole_numbers(torch, *shape, dtype=getattr(torch, dtype)).mT
+    expected = fused_stack_quant(xs.contiguous())[0].view(torch.uint8)
+    for passed in (xs, xs, list(xs), list(xs), [xs[0].contiguous(), *xs[1:]]):
+        assert torch.equal(fused_stack_quant(passed)[0].view(torch.uint8), expected)
