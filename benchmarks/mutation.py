@@ -2,224 +2,226 @@
 
     python -m benchmarks.mutation --jobs 2 --json mutants.json
 
-Each mutant is one small edit to one line of an op family's templates, drawn evenly from five kinds. It gets the cases
-of a default `opspec fuzz` run of each op that includes the line, on the variants that include it. A mutant that does
-not compile is replaced by the next one. A catch counts only if the same case passes without the edit.
-A survivor is marked "same PTX" if the compiler erased the edit; it still counts as a miss.
+Each mutant is one small edit to one line of the templates, lib/ included, drawn evenly from five kinds. It gets a
+default fuzz run of a few of the variants whose PTX it changes. A catch counts only if the same case passes without the
+edit. Another mutant takes the place of one that does not compile, that changes no PTX, or that changes no result for
+the reason given in equivalent_mutants.json.
 """
 
 import argparse
 import dataclasses
-import functools
+import hashlib
 import itertools
 import json
 import multiprocessing
 import os
-import random
 import re
 import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.pool import Pool
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
+from benchmarks.mutants import Mutant, mutants
+from opspec.codegen.lowering.choices import Choices
+from opspec.codegen.lowering.specialisation import specialise
+from opspec.errors import CompileError
 from opspec.operation import Operation
 from opspec.runtime.store import registry
+from opspec.spec.declaration import Declaration
 from opspec.templates import ROOT
-from opspec.testing.coverage import Line, code_lines, rendered_lines
-from opspec.testing.fuzzer import Options, search
-from opspec.testing.specialisations import Sampler
+from opspec.testing.coverage import Line, rendered_lines
+from opspec.testing.search import Options, samplers, search
+from opspec.testing.subjects import forward_of, subject
 from opspec.testing.targets import find
-from opspec.testing.trial import Venue, run_case
+from opspec.testing.trial import run_case
+from opspec.testing.venue import Venue
 
-BAR = 0.9
+BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")
-RENDERINGS = 6  # of each variant, to find the lines that it can include
-
-_OFF_BY_ONE = {"<": ("<=", "+ 1 <"), "<=": ("<", "<= 1 +"), ">": (">=", "> 1 +"), ">=": (">", "+ 1 >=")}
-_SWAPS = {"+": "-", "-": "+", "*": "+", "/": "%", "%": "/", "+=": "-=", "<<": ">>", ">>": "<<"}
-_SWAPS |= {"&&": "||", "||": "&&", "==": "!=", "!=": "==", "min": "max", "max": "min"}
-
-# For each kind: what to look for, and what it may become.
-EDITS: dict[str, tuple[str, Callable[[str], Sequence[str]]]] = {
-    "bound": (r"(?<= )[<>]=?(?= )", _OFF_BY_ONE.__getitem__),
-    "barrier": (r"(?<![\w.])[\w.]*(?:(?<!a)sync|wait|fence|barrier)\w*(?:<[^;()]*>)?\([^;{]*\);", lambda _: [";"]),
-    "index": (r"(?<=[\w\])]\[)[^\[\]]*[a-z][^\[\]]*(?=\])", lambda text: [f"({text}) + 1"]),
-    "operator": (r"(?<= )(?:[-+*/%]|\+=|&&|\|\||[=!]=|<<|>>)(?= )|m(?:in|ax)(?=f?\()", lambda text: [_SWAPS[text]]),
-    "constant": (
-        r"(?<![\w.])(?<!e-)\d+(?:\.\d*)?(?![\dx.e])",
-        lambda text: [str((float if "." in text else int)(text) + 1)],
-    ),
-}
-_NOT_CODE = re.compile(r'^\s*#.*|static_assert.*|\{\{.*?\}\}|"[^"]*"')
-_ARRAY_DECLARATION = re.compile(r"^\s*(?!return|else|const auto&)[\w:<>, ]+[ *&]\w+\[[^=]*(?:;|= \{.*)\s*$")
+NEAR = 12  # a line without instructions, such as a constant, is taken to serve those this close in a header of lib/
+LEFT_OUT = ("compile", "same PTX", "equivalent")
+MISSED = ("survived", "false alarm")
+EQUIVALENT = Path(__file__).with_name("equivalent_mutants.json")
 
 _POSITIONS = re.compile(r"^\s*(?:\.loc|\.file|//).*\n", re.MULTILINE)
 
-Host = tuple[int, str, str]  # an op's place among the targets, a variant and an architecture
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Mutant:
-    kind: str
-    file: str
-    line: int
-    before: str
-    after: str
-    hosts: tuple[Host, ...]
+class Host:
+    """A specialisation that a mutant may change. op: its place among the targets. size: of its PTX."""
+
+    op: int
+    variant: str
+    arch: str
+    gradient: tuple[str, ...]
+    choices: Choices
+    digest: str = ""
+    size: int = 0
+
+    def ptx(self, op: Declaration) -> list[str]:
+        drawn = subject(op, self.gradient)
+        variant = next(variant for variant in drawn.variants if variant.name == self.variant.split(".")[-1])
+        plan = specialise(drawn, variant, self.choices, self.arch)
+        assert plan is not None
+        return [registry.current().binary(plan, kernel, drawn.folder).ptx for kernel in plan.kernels]
 
 
-def included_lines(targets: list[str], index: int) -> list[tuple[Line, Host]]:
-    """The lines that each variant of one op includes, on its first architecture, or on all if the file asks which."""
-    op, found = find(targets)[index]._declaration, dict[tuple[Line, str, str], str]()
-    for variant, arch in itertools.product(op.variants, ARCHS):
-        sampler = Sampler(op, variant, arch, (8,), {}, seed=0)
-        for specialisation in itertools.islice(iter(sampler.take, None), RENDERINGS if arch == ARCHS[0] else 2):
-            for line in rendered_lines(op, specialisation.plan):
-                if not line[0].startswith("lib/"):
-                    found.setdefault((line, variant.name, arch if _asks_for_arch(line[0]) else ""), arch)
-    return [(line, (index, name, arch)) for (line, name, _), arch in found.items()]
+def digest(texts: list[str]) -> str:
+    return hashlib.sha256(_POSITIONS.sub("", "".join(texts)).encode()).hexdigest()
 
 
-@functools.cache
-def _asks_for_arch(file: str) -> bool:
-    return "ARCH" in (ROOT / file).read_text()
+def compiled_lines(ptx: str) -> set[Line]:
+    files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]+)"', ptx))
+    return {(files[file], int(line)) for file, line in re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", ptx)}
 
 
-def hosts_by_line(targets: list[str], pool: Pool) -> dict[Line, list[Host]]:
-    hosts: dict[Line, list[Host]] = {}
-    by_op = pool.starmap(included_lines, [(targets, index) for index in range(len(find(targets)))], chunksize=1)
-    for line, host in sorted(itertools.chain(*by_op)):
-        hosts.setdefault(line, []).append(host)
-    return hosts
+def hosts_of(targets: list[str], index: int, seed: int) -> list[tuple[Host, set[Line], set[Line]]]:
+    """Some specialisations of each variant, with the lines that Jinja gave them and the lines that became PTX."""
+    op, found, seen = find(targets)[index], [], set[Line]()
+    for arch in ARCHS if forward_of(op) is None else ():
+        for name, sampler in samplers(op, Options(Venue("sim", arch), seed=seed)):
+            pool = sampler.planned() if arch == ARCHS[0] else []
+            for at in filter(None, [*pool, sampler.take(), sampler.take()]):
+                rendered = rendered_lines(sampler.op, at.plan)
+                if not at.is_empty and (arch == ARCHS[0] or not rendered <= seen):
+                    host = Host(index, name, arch, at.gradient, at.plan.choices)
+                    texts = host.ptx(op._declaration)
+                    host = dataclasses.replace(host, digest=digest(texts), size=sum(map(len, texts)))
+                    found.append((host, rendered, set().union(*map(compiled_lines, texts))))
+                    seen |= rendered
+    return found
 
 
-def mutants(hosts: dict[Line, list[Host]], seed: int) -> Iterator[Mutant]:
-    by_kind: dict[str, list[Mutant]] = {kind: [] for kind in EDITS}
-    for file, lines in itertools.groupby(hosts, key=lambda line: line[0]):
-        text = (ROOT / file).read_text()
-        originals, code = text.split("\n"), code_lines(text)
-        for (_, number), (kind, (pattern, edit)) in itertools.product(lines, EDITS.items()):
-            before, masked = originals[number - 1], _NOT_CODE.sub(lambda match: "@" * len(match[0]), code[number - 1])
-            if kind == "index" and _ARRAY_DECLARATION.match(masked):
-                continue  # an extent, not an index
-            for match in re.finditer(pattern, masked):
-                for new in edit(before[match.start() : match.end()]):
-                    after = before[: match.start()] + new + before[match.end() :]
-                    by_kind[kind].append(Mutant(kind, file, number, before, after, tuple(hosts[file, number])))
-    for group in by_kind.values():
-        random.Random(seed).shuffle(group)
-    return filter(None, itertools.chain(*itertools.zip_longest(*by_kind.values())))
+def hosts_by_line(found: list[tuple[Host, set[Line], set[Line]]]) -> dict[Line, list[Host]]:
+    """For each line, first the hosts that have instructions from it, and of those the smallest first."""
+    ranked: dict[Line, list[tuple[bool, int, Host]]] = {}
+    for host, rendered, compiled in found:
+        near = {(file, number + step) for file, number in compiled for step in range(-NEAR, NEAR + 1)}
+        for line in (line for line in rendered if line in near or not line[0].startswith("lib/")):
+            ranked.setdefault(line, []).append((line not in compiled, host.size, host))
+    return {line: [entry[2] for entry in sorted(entries, key=lambda e: e[:2])] for line, entries in ranked.items()}
 
 
-def verdict(mutant: Mutant, ops: list[Operation], seed: int) -> tuple[str, int]:
-    """The kind of finding, "survived" or "same PTX", and how many cases ran."""
+def moved(op: Declaration, folder: Path) -> Declaration:
+    parts = {name: moved(part, folder) for name in ("backward", "written") if (part := getattr(op, name))}
+    return dataclasses.replace(op, folder=folder, **parts)
+
+
+def changed_variants(hosts: list[Host], ops: dict[int, Operation]) -> Iterator[Host]:
+    """A host of each variant whose PTX changes. Every op gets a turn before any has its second."""
+    by_op: dict[int, dict[tuple[str, str], list[Host]]] = {}
+    for host in hosts:
+        by_op.setdefault(host.op, {}).setdefault((host.variant, host.arch), []).append(host)
+    for group in filter(None, itertools.chain(*itertools.zip_longest(*(v.values() for v in by_op.values())))):
+        yield from itertools.islice((h for h in group if digest(h.ptx(ops[h.op]._declaration)) != h.digest), 1)
+
+
+def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, most: int) -> tuple[str, int]:
+    """The kind of finding, or one of MISSED and LEFT_OUT; and how many cases ran."""
     cases = 0
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(shutil.copytree(ROOT, Path(temporary) / "templates"))
         lines = (ROOT / mutant.file).read_text().split("\n")
         lines[mutant.line - 1] = mutant.after
         (folder / mutant.file).write_text("\n".join(lines))
-        for index, arch in dict.fromkeys((index, arch) for index, _, arch in mutant.hosts):
-            variants = [variant for i, variant, a in mutant.hosts if (i, a) == (index, arch)]
-            venue, mutated = Venue("sim", arch), Operation(dataclasses.replace(ops[index]._declaration, folder=folder))
-            report = search(mutated, Options(venue, seed=seed, narrowed={"variant": variants}, shrink=False))
-            cases += report.cases
-            if report.failure:
-                false_alarm = run_case(ops[index], report.failure.case, venue).finding
-                return "false alarm" if false_alarm else report.failure.kind, cases
-        return "same PTX" if all(
-            same_ptx(ops[host[0]], folder, *host[1:], seed) for host in mutant.hosts
-        ) else "survived", cases
+        mutated = {host.op: Operation(moved(ops[host.op]._declaration, folder)) for host in hosts}
+        try:
+            for host in itertools.islice(changed_variants(hosts, mutated), most):
+                venue = Venue("sim", host.arch)
+                options = Options(venue, seed=seed, shrink=False, only=[host.variant], compile_ahead=False)
+                # The variant's share of a default run.
+                examples = max(32, 100 // len(dict(samplers(ops[host.op], Options(venue)))))
+                report = search(mutated[host.op], dataclasses.replace(options, examples=examples))
+                cases += report.cases
+                if report.failure:
+                    false_alarm = run_case(ops[host.op], report.failure.case, venue).finding
+                    return "false alarm" if false_alarm else report.failure.kind, cases
+        except CompileError:
+            return "compile", cases
+    return "survived" if cases else "same PTX", cases
 
 
-def same_ptx(op: Operation, folder: Path, variant: str, arch: str, seed: int) -> bool:
-    """Whether the compiler erases the edit from the first specialisations that the fuzzer tries."""
-    declaration = op._declaration
-    chosen = next(candidate for candidate in declaration.variants if candidate.name == variant)
-    sampler = Sampler(declaration, chosen, arch, Venue("sim", arch).sm_counts, {}, seed)
-    for plan in (specialisation.plan for specialisation in itertools.islice(iter(sampler.take, None), 3)):
-        for kernel in plan.kernels:
-            edited, original = (registry.current().binary(plan, kernel, place).ptx for place in (folder, ROOT))
-            if _POSITIONS.sub("", edited) != _POSITIONS.sub("", original):
-                return False
-    return True
+def identity(row: Row) -> tuple[str, str, str]:
+    return row["file"], row["before"].strip(), row["after"].strip()
 
 
-def judge(task: tuple[int, Mutant, list[str], int]) -> dict[str, object]:
-    number, mutant, targets, seed = task
+def judge(mutant: Mutant, hosts: list[Host], options: argparse.Namespace) -> Row:
     started = time.process_time()
-    result, cases = verdict(mutant, find(targets), seed)
-    edit = {"before": mutant.before.strip(), "after": mutant.after.strip()}
-    cost = {"cases": cases, "seconds": round(time.process_time() - started, 1)}
-    return {
-        "number": number,
-        "kind": mutant.kind,
-        "place": f"{mutant.file}:{mutant.line}",
-        **edit,
-        "result": result,
-        **cost,
-    }
+    result, cases = verdict(mutant, hosts, find(options.targets), options.seed, options.variants)
+    seconds = round(time.process_time() - started, 1)
+    return dataclasses.asdict(mutant) | {"result": result, "cases": cases, "seconds": seconds}
 
 
-def run(options: argparse.Namespace) -> list[dict[str, object]]:
-    """Judge mutants in order until enough of them have compiled."""
-    rows: list[dict[str, object]] = []
+def run(options: argparse.Namespace) -> list[Row]:
+    """Judge mutants in order until enough of them count."""
     kept = json.loads(options.json.read_text()) if options.resume and options.json.exists() else []
-    earlier = {(row["number"], row["after"]): row for row in kept}
-    finished: SimpleQueue[dict[str, object] | BaseException] = SimpleQueue()
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        drawn = enumerate(mutants(hosts_by_line(options.targets, pool), options.seed))
-        tasks = ((number, mutant, options.targets, options.seed) for number, mutant in drawn)
+    known = {(row["line"], *identity(row)): row for row in kept if not (options.retry and row["result"] in MISSED)}
+    equivalent = set(map(identity, json.loads(EQUIVALENT.read_text())))
+    rows, finished = list[Row](), SimpleQueue[Row | BaseException]()
+    with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=20) as pool:
+        tasks = [(options.targets, index, options.seed) for index in range(len(find(options.targets)))]
+        hosts = hosts_by_line(list(itertools.chain(*pool.starmap(hosts_of, tasks, chunksize=1))))
+        drawn = mutants(hosts, options.seed)
 
         def start(count: int) -> int:
-            chosen = list(itertools.islice(tasks, count))
-            for task in chosen:
-                if (row := earlier.get((task[0], task[1].after.strip()))) is not None:
-                    finished.put(row)
+            chosen = list(itertools.islice(drawn, count))
+            for mutant in chosen:
+                row = dataclasses.asdict(mutant)
+                if identity(row) in equivalent:
+                    finished.put(row | {"result": "equivalent", "cases": 0, "seconds": 0})
+                elif (mutant.line, *identity(row)) in known:
+                    finished.put(known[mutant.line, *identity(row)])
                 else:
-                    pool.apply_async(judge, (task,), callback=finished.put, error_callback=finished.put)
+                    task = (mutant, hosts[mutant.file, mutant.line], options)
+                    pool.apply_async(judge, task, callback=finished.put, error_callback=finished.put)
             return len(chosen)
 
         running = start(options.count)
         while running:
-            row = finished.get()
-            if isinstance(row, BaseException):
+            if isinstance(row := finished.get(), BaseException):
                 raise row
-            print("{number:4} {result:10} {cases:4} cases {seconds:5} s  {place}  {after}".format(**row), flush=True)
+            print("{result:11} {cases:4} cases {seconds:5} s  {file}:{line}  {after}".format(**row), flush=True)
             rows.append(row)
-            if options.json and len(rows) >= len(kept):
-                options.json.write_text(json.dumps(rows, indent=1) + "\n")
-            running += start(row["result"] == "compile") - 1
-    return sorted(rows, key=lambda row: int(str(row["number"])))
+            known[row["line"], *identity(row)] = row
+            if options.json:
+                options.json.write_text(json.dumps(list(known.values()), indent=1) + "\n")
+            running += start(row["result"] in LEFT_OUT) - 1
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", help="library ops; the default is all of them")
-    parser.add_argument("--count", type=int, default=100, help="mutants that compile")
+    parser.add_argument("--count", type=int, default=200, help="mutants that count")
+    parser.add_argument("--variants", type=int, default=3, help="the most that are fuzzed for one mutant")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="write every mutant and its result here")
-    parser.add_argument("--resume", action="store_true", help="keep the results that an interrupted run left in --json")
+    parser.add_argument("--resume", action="store_true", help="keep the results that an earlier run left in --json")
+    parser.add_argument("--retry", action="store_true", help="with --resume, judge the survivors again")
     options = parser.parse_args()
-    if options.resume and not options.json:
-        parser.error("--resume needs --json")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(OPSPEC_CACHE_DIR=cache, HYPOTHESIS_STORAGE_DIRECTORY=cache, OPENBLAS_NUM_THREADS="1")
+    if (options.resume and not options.json) or (options.retry and not options.resume):
+        parser.error("--retry needs --resume, which needs --json")
+    with tempfile.TemporaryDirectory() as temporary:
+        cache = f"{options.json}.cache" if options.json else temporary
+        os.environ.update(OPSPEC_CACHE_DIR=cache, HYPOTHESIS_STORAGE_DIRECTORY=temporary, OPENBLAS_NUM_THREADS="1")
         rows = run(options)
-    counted = [row for row in rows if row["result"] != "compile"]
-    missed = [row for row in counted if row["result"] in ("survived", "same PTX", "false alarm")]
+    counted = [row for row in rows if row["result"] not in LEFT_OUT]
+    missed = [row for row in counted if row["result"] in MISSED]
     for row in missed:
-        print("\n{result}: {place}\n- {before}\n+ {after}".format(**row))
+        print("\n{result}: {file}:{line}\n- {before}\n+ {after}".format(**row))
     totals, misses = (Counter(row["kind"] for row in group) for group in (counted, missed))
     print("\n" + ", ".join(f"{kind} {total - misses[kind]} of {total}" for kind, total in totals.items()))
-    print(f"Caught {len(counted) - len(missed)} of {len(counted)}; {len(rows) - len(counted)} more did not compile.")
+    left_out = Counter(row["result"] for row in rows if row["result"] in LEFT_OUT)
+    print(f"Caught {len(counted) - len(missed)} of {len(counted)}. Left out: {dict(left_out)}.")
     sys.exit(len(missed) > (1 - BAR) * len(counted) + 1e-9)
 
 

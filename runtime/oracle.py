@@ -23,11 +23,16 @@ _SQUARE_FITS = 2.0**63  # a kernel may square a value that its reference does no
 
 @dataclass
 class Judgement:
-    """error: the largest share of its bound that an element used. too_wide: for each result with values to test."""
+    """error: the largest share of its bound that an element used. too_wide: for each result with values to test.
+
+    beyond_declared: what would be the objection, had a declared bound not been widened.
+    is_unbounded: the element objected to has NaN for its bound, as a declared one may have if an input does.
+    """
 
     objection: str | None = None
+    beyond_declared: str | None = None
+    is_unbounded: bool = False
     error: float = 0.0
-    bounds: dict[str, np.ndarray] = field(default_factory=dict)
     too_wide: dict[str, bool] = field(default_factory=dict)
 
 
@@ -37,14 +42,19 @@ class Oracle:
     axis_cap: a longer axis counts as that long in the default bound.
     extreme: the arguments are far from the usual magnitudes, so an element is excused if its arithmetic leaves a
         kernel's range, and a tolerance that was stated for usual values is widened by the default bound.
+    long: the sizes are far above the usual ones, and such a tolerance is widened likewise.
+    reference: whether to run the reference. Without it only predicates judge.
     """
 
-    def __init__(self, call: Call, axis_cap: float = math.inf, extreme: bool = False) -> None:
+    def __init__(
+        self, call: Call, axis_cap: float = math.inf, extreme: bool = False, long: bool = False, reference: bool = True
+    ) -> None:
+        self._slack = bf16 if extreme else f32 if long else None
         self.op, self.choices, self._axis_cap, self._extreme = call.op, call.match.choices, axis_cap, extreme
         self.arguments = reference_arguments(call)
-        self.expected = evaluate_reference(call, self.arguments)  # None if the op has no reference
-        self._named = {**call.match.sizes, **self.arguments}
-        self._sensitivities = Sensitivities(lambda *run: evaluate_reference(call, *run) or {}, self.arguments)
+        self.expected = evaluate_reference(call, self.arguments) if reference else None
+        self.named = {**call.match.sizes, **self.arguments}
+        self.sensitivities = Sensitivities(lambda *run: evaluate_reference(call, *run) or {}, self.arguments)
 
     def judge(self, results: Results) -> Judgement:
         judgement = Judgement()
@@ -55,6 +65,7 @@ class Oracle:
                 elif self.expected is not None and name in self.expected:
                     mismatch = self._compare(name, got, self.expected[name], judgement)
                     judgement.objection = mismatch.describe(name) if mismatch else None
+                    judgement.is_unbounded = mismatch is not None and mismatch.is_unbounded
                 if judgement.objection:
                     break
         return judgement
@@ -66,8 +77,8 @@ class Oracle:
             return False
         expected = self.expected[name]
         if name in self.op.outputs:
-            return unused_mask(name, tensor.unused, expected.shape, self.expected | self._named)
-        mask = unused_mask(name, tensor.unused, expected.shape, self._named)
+            return unused_mask(name, tensor.unused, expected.shape, self.expected | self.named)
+        mask = unused_mask(name, tensor.unused, expected.shape, self.named)
         return np.asarray(mask & compare.same_bits(expected, self.arguments[name]))
 
     def _format(self, name: str) -> Format:
@@ -77,7 +88,7 @@ class Oracle:
         got, expected = results[name].copy(), copies(self.expected or {}).get(name)
         title = f"The predicate {getattr(predicate.check, '__name__', '')} rejects {name}"
         try:
-            answer = np.asarray(call_by_name(predicate.check, {**results, **self._named}, got, expected))
+            answer = np.asarray(call_by_name(predicate.check, {**results, **self.named}, got, expected))
         except AssertionError as error:
             return f"{title}: {error}"
         if answer.dtype != bool:
@@ -93,12 +104,14 @@ class Oracle:
         if isinstance(accuracy, Within) or (isinstance(accuracy, Sensitivity) and format.kind == "float"):
             for bound in self._bounds(name, expected, accuracy):
                 mismatch, share = compare.compare_within(got, expected, bound, format, excused)
-                if mismatch is None:
-                    break
+                if mismatch is None and (share <= 0.5 or isinstance(accuracy, Within)):
+                    break  # a share of a part of the default bound would otherwise look like a near miss
+                if mismatch and isinstance(accuracy, Within) and found.beyond_declared is None:
+                    found.beyond_declared = mismatch.describe(name)
             if mismatch and self._extreme:
                 excused = excused | self._out_of_range(name, expected) | np.isnan(bound)
                 mismatch, share = compare.compare_within(got, expected, bound, format, excused)
-            found.error, found.bounds[name] = max(found.error, share), bound
+            found.error = max(found.error, share)
             too_wide = compare.is_too_wide(np.where(excused, 0, compare.wide(expected)), bound, format)
             if too_wide is not None:
                 found.too_wide[name] = too_wide
@@ -106,7 +119,7 @@ class Oracle:
         rounded = format.round(expected)
         mismatch = compare.compare_bits(got, rounded, excused=excused)
         if mismatch and self._extreme:
-            noise, exact = 8 * self._sensitivities.noise(f32)[name], compare.wide(expected)
+            noise, exact = 8 * self.sensitivities.noise(f32)[name], compare.wide(expected)
             near = (noise > 0) & (np.abs(compare.wide(got) - exact) <= compare.with_rounding(noise, exact, format))
             mismatch = compare.compare_bits(got, rounded, excused=excused | near | self._out_of_range(name, expected))
         return mismatch
@@ -115,11 +128,11 @@ class Oracle:
         format = self._format(name)
         if isinstance(accuracy, Sensitivity):
             precision = format_of(accuracy.precision, self.choices)
-            yield from self._sensitivities.bounds(name, expected, format, precision, self._axis_cap)
+            yield from self.sensitivities.bounds(name, expected, format, precision, self._axis_cap)
             return
         yield (declared := compare.declared_bound(accuracy, expected, format, copies(self.arguments)))
-        if self._extreme:
-            yield from (declared + bound for bound in self._sensitivities.bounds(name, expected, format, bf16))
+        if self._slack:
+            yield from (declared + bound for bound in self.sensitivities.bounds(name, expected, format, self._slack))
 
     def _out_of_range(self, name: str, expected: np.ndarray) -> Any:
         accuracy, format, exact = self.op.compare[name], self._format(name), compare.wide(expected)
@@ -129,4 +142,4 @@ class Oracle:
             dtypes = (tensor.dtype for tensor in self.op.tensors.values())
             narrowest = f16 if any(format_of(dtype, self.choices) is f16 for dtype in dtypes) else f32
         unfit = ~np.isfinite(exact) if format.kind == "float" else ~((exact >= format.min) & (exact <= format.max))
-        return unfit | self._sensitivities.out_of_range(min(narrowest.max / 4, _SQUARE_FITS))[name]
+        return unfit | self.sensitivities.out_of_range(min(narrowest.max / 4, _SQUARE_FITS))[name]

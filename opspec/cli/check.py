@@ -5,16 +5,16 @@ from rich.table import Table
 
 from opspec.cli.console import AsJson, Targets, err, out, print_json
 from opspec.cli.narrowing import narrow
-from opspec.cli.workers import Arch, BackendName, Jobs, Settings, over_ops
+from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
 from opspec.codegen.bundle.reader import Bundle
 from opspec.errors import Error
 from opspec.runtime.call.program import current_bundle
 from opspec.spec.declaration import Declaration
 from opspec.testing.checks import check
-from opspec.testing.fuzzer import Options
 from opspec.testing.report import Report
+from opspec.testing.search import Options
 from opspec.testing.targets import find
-from opspec.testing.trial import Venue
+from opspec.testing.venue import Venue
 
 
 def run(
@@ -23,6 +23,7 @@ def run(
     arch: Arch = None,
     jobs: Jobs = 1,
     settings: Settings = None,
+    strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare each op with its reference on a few fixed cases. With OPSPEC_BUNDLE, check the bundle's kernels."""
@@ -45,9 +46,13 @@ def run(
         out.print(_table(reports))
         for report in failed:
             print(f"\n{report.failure}")
+        for report in reports:
+            for remark in report.remarks:
+                print(f"\n{report.op}: {remark}")
+        matching = sum(report.verdict == "ok" for report in reports)
         origin = "" if bundle is None else f" in the bundle {bundle.folder}"
-        print(f"\n{len(reports) - len(failed)} of {len(reports)} ops{origin} match their references on {venue}.")
-    if failed:
+        print(f"\n{matching} of {len(reports)} ops{origin} match their references on {venue}.")
+    if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 
 
@@ -72,6 +77,6 @@ def _table(reports: list[Report]) -> Table:
     table.add_column("result", no_wrap=True)
     for report in reports:
         error = "" if report.failure else f"{report.error:.2f}" if report.error else "0"
-        result = f"FAIL ({report.failure.kind})" if report.failure else "ok"
+        result = f"FAIL ({report.failure.kind})" if report.failure else report.verdict
         table.add_row(report.op, ", ".join(report.variants), str(report.cases), error, result)
     return table

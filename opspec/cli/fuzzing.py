@@ -1,24 +1,25 @@
 """`opspec fuzz`"""
 
 import random
+import textwrap
 from typing import Annotated
 
 import typer
 
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
-from opspec.cli.workers import Arch, BackendName, Jobs, Settings, over_ops
-from opspec.testing.fuzzer import Options, search
+from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
 from opspec.testing.report import Report
+from opspec.testing.search import Options, is_short, search
 from opspec.testing.targets import find
-from opspec.testing.trial import Venue
+from opspec.testing.venue import Venue
 
 
 def run(
     targets: Targets = None,
     examples: Annotated[
         int | None,
-        typer.Option(min=1, help="Cases for each op. The default is 100 or more; with --time, as many as fit."),
+        typer.Option(min=1, help="Cases to draw for each op: 100 or more, or with --time as many as fit."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="The default is a fresh one, which is printed.")] = None,
     seconds: Annotated[float | None, typer.Option("--time", help="Seconds for each op, shrinking aside.")] = None,
@@ -27,6 +28,7 @@ def run(
     jobs: Jobs = 1,
     settings: Settings = None,
     coverage: Annotated[bool, typer.Option("--coverage", help="List the lines and variants not reached.")] = False,
+    strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare kernels with their references on drawn cases, and shrink one that fails."""
@@ -44,14 +46,14 @@ def run(
     for report in over_ops(search, targets, options, jobs):
         reports.append(report)
         if not as_json:
-            print(_describe(report), flush=True)
+            print(_describe(report, is_short(examples)), flush=True)
     if as_json:
         print_json([report.to_json() for report in reports])
-    if any(report.failure for report in reports):
+    if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 
 
-def _describe(report: Report) -> str:
+def _describe(report: Report, short: bool) -> str:
     if report.failure:
         return f"FAIL {report.op}: at case {report.cases}\n\n{report.failure}\n"
     reached = len(report.variants) - len(report.unreached_variants)
@@ -63,7 +65,10 @@ def _describe(report: Report) -> str:
         *([] if report.identical is None else [f"{report.identical} cases bit for bit on both backends"]),
         f"{report.seconds:.1f} s",
     ]
-    lines = [f"ok   {report.op}: {', '.join(parts)}"]
+    lines = [f"{report.verdict:4} {report.op}: {', '.join(parts)}"]
+    lines += [textwrap.indent(remark, " " * 5) for remark in report.remarks]
+    if short:
+        lines.append("     a short run: large sizes and extreme values were not tried")
     if report.uncompared:
         lines.append(f"     the reference refused {report.uncompared} cases with a size of 0: only faults were checked")
     if report.unreached_variants:

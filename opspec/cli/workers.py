@@ -28,6 +28,7 @@ Settings = Annotated[
         "--set", metavar="NAME=V1,V2", help="Narrow a dtype, flag, optional input, static size, Param or variant."
     ),
 ]
+Strict = Annotated[bool, typer.Option("--strict", help="Also exit with 1 on a note, or if a check is incomplete.")]
 Jobs = Annotated[int, typer.Option(min=1, help="How many ops to run at once, each in a process of its own.")]
 
 

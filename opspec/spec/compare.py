@@ -23,10 +23,14 @@ class Mismatch:
     wrong: int
     total: int
 
+    @property
+    def is_unbounded(self) -> bool:
+        return bool(np.isnan(self.bound or 0) and np.isfinite([self.got, self.expected]).all())
+
     def describe(self, name: str) -> str:
-        allowed = "exactly" if self.bound is None else f"within {self.bound:.3g}"
+        allowed = " exactly" if self.bound is None else f" within {self.bound:.3g}" * bool(np.isfinite(self.expected))
         return (
-            f"{name}{list(self.index)} is {self.got!r}, expected {self.expected!r} {allowed}. "
+            f"{name}{list(self.index)} is {self.got!r}, expected {self.expected!r}{allowed}. "
             f"{self.wrong} of {self.total} elements are wrong."
         )
 
@@ -66,17 +70,21 @@ def compare_bits(
 def compare_within(
     got: np.ndarray, expected: np.ndarray, bound: np.ndarray, format: Format, excused: np.ndarray | bool = False
 ) -> tuple[Mismatch | None, float]:
-    """Also return the largest share of its bound that a finite element uses. `expected` need not be rounded."""
+    """Also return the largest share of its bound that an element uses, the output's own rounding aside."""
     a, b = wide(got), wide(expected)
     with np.errstate(all="ignore"):
-        share = np.abs(a - b) / bound
+        rounding = with_rounding(np.zeros(()), b, format)
+        share = (np.abs(a - b) - rounding) / (bound - rounding)
+        excess = np.abs(a - b) / bound
         close = np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) <= bound)
         right = close | (a == b) | (np.isnan(a) & np.isnan(b)) | excused
         if format.kind == "float":
             overflow = wide(format.round(np.inf))  # an 8-bit format saturates
             slack = np.where(np.isfinite(b), bound, 0)
             right |= ((a == overflow) & (b + slack >= format.max)) | ((a == -overflow) & (b - slack <= -format.max))
-    return _worst(got, b, ~right, share, bound), float(np.max(share, where=close & (a != b), initial=0))
+    return _worst(got, b, ~right, excess, bound), float(
+        np.max(share, where=close & (share > 0) & ~np.asarray(excused), initial=0)
+    )
 
 
 def with_rounding(error: np.ndarray, exact: np.ndarray, format: Format) -> np.ndarray:

@@ -82,30 +82,34 @@ class Sensitivities:
         """The elements that depend on a step beyond `limit`, or that rounding makes infinite or NaN."""
         if ("range", limit) not in self._known:
             self.noise(f32)
-            limited = self._run(self._floats, hook := Overflow(limit))
+            limited = self._run(self.floats, hook := Overflow(limit))
             self._known["range", limit] = {
                 name: np.asarray((limited[name] != centre) | self._unstable[name] | hook.wrapped)
                 for name, centre in self._centre.items()
             }
         return self._known["range", limit]
 
+    def arguments_at(self, floats: Results) -> dict[str, Any]:
+        return {**self._arguments, **{name: _like(self._arguments[name], x) for name, x in floats.items()}}
+
     @cached_property
-    def _floats(self) -> dict[str, np.ndarray]:
+    def floats(self) -> dict[str, np.ndarray]:
+        """The float arguments, in f64."""
         return {name: wide(value) for name, value in self._arguments.items() if _is_float(value)}
 
     @cached_property
     def _centre(self) -> dict[str, np.ndarray]:
-        return self._run(self._floats)
+        return self._run(self.floats)
 
     def _run(self, floats: Results, hook: Hook | None = None) -> dict[str, np.ndarray]:
-        arguments = {**self._arguments, **{name: _like(self._arguments[name], x) for name, x in floats.items()}}
+        arguments = self.arguments_at(floats)
         if hook is not None:
             with contextlib.suppress(Exception):  # not all code takes a subclass; its inputs are disturbed even so
                 return {name: wide(result) for name, result in self._evaluate(arguments, hook).items()}
         return {name: wide(result) for name, result in self._evaluate(arguments, None).items()}
 
     def _rounded(self, step: float) -> dict[str, np.ndarray]:
-        return {name: x * (1 + step * gaussians(x.shape, self._rng)) for name, x in self._floats.items()}
+        return {name: x * (1 + step * gaussians(x.shape, self._rng)) for name, x in self.floats.items()}
 
     def _moved(self, key: tuple[object, ...], run: Callable[[], Results], factor: float = 1) -> dict[str, np.ndarray]:
         if key not in self._known:
@@ -125,7 +129,7 @@ class Sensitivities:
     def _underflow(self, precision: Format) -> dict[str, np.ndarray]:
         hook = Underflow(precision.tiny, self._rng)
         return self._moved(
-            ("underflow", precision), lambda: self._run({n: hook.disturb(x) for n, x in self._floats.items()}, hook)
+            ("underflow", precision), lambda: self._run({n: hook.disturb(x) for n, x in self.floats.items()}, hook)
         )
 
     def _depends_on_more(self, terms: float) -> dict[str, np.ndarray]:
@@ -134,12 +138,12 @@ class Sensitivities:
         Each run moves another `4 / terms` of the inputs. An element that half of the runs miss depends on fewer.
         """
         if ("terms", terms) not in self._known:
-            arrays = {name: x for name, x in self._floats.items() if x.size > 1}
+            arrays = {name: x for name, x in self.floats.items() if x.size > 1}
             groups = {name: self._rng.integers(int(terms) // 4, size=x.shape) for name, x in arrays.items()}
             hits = {name: np.zeros(centre.shape, int) for name, centre in self._centre.items()}
             for run in range(_RUNS):
                 moved = {name: np.where(groups[name] == run, x * (1 + 2.0**-12), x) for name, x in arrays.items()}
-                for name, result in self._run(self._floats | moved).items():
+                for name, result in self._run(self.floats | moved).items():
                     hits[name] += result != self._centre[name]
             self._known["terms", terms] = {name: np.asarray(count > _RUNS // 2) for name, count in hits.items()}
         return self._known["terms", terms]

@@ -3,22 +3,28 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from opspec.codegen.lowering.choices import Choice, facts, format_of
 from opspec.codegen.lowering.plan import longest_list
 from opspec.operation import Operation
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
+from opspec.spec.callbacks import unused_mask
 from opspec.spec.declaration import Declaration
 from opspec.spec.domains import Values
 from opspec.spec.expr import Node, Symbol, evaluate, walk
+from opspec.spec.formats import Format
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
 from opspec.testing.layouts import lay_out
-from opspec.testing.values import fill
+from opspec.testing.subjects import backward_op, subject
+from opspec.testing.values import LARGE_LEVELS, fill
+
+_MOST_FILLED = 1 << 20  # in a far case, a larger array is zeros that take no memory
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Case:
     sizes: the dynamic Dims. data, seed: the kind of values, and what draws them. layouts: of the arrays not dense.
     sm_count, waves, shuffle: for the simulator; the blocks run in this many groups, in an order shuffled or not.
     rolled: only check bounds, on the simulator, with the kernels' loops left rolled.
+    long: the sizes are beyond those that are drawn. far: only run a few blocks, to look for 32-bit overflow.
+    gradient: check the gradients of these inputs. The variant and the Params are then the backward's.
     """
 
     variant: str | None
@@ -41,6 +49,9 @@ class Case:
     waves: int = 1
     shuffle: bool = False
     rolled: bool = False
+    long: bool = False
+    far: bool = False
+    gradient: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         stated = ((f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)[3:])
@@ -48,20 +59,22 @@ class Case:
         return f"Case({self.variant!r}, {self.choices!r}, {self.sizes!r}{rest})"
 
     def specialized(self, op: Operation) -> Operation:
-        """The op, with this case's variant and Params pinned."""
+        """The op, or its backward, with this case's variant and Params pinned."""
+        op = backward_op(op, self.gradient) if self.gradient else op
         pins = {name: value for name, value in self.choices.items() if name in op._declaration.params}
         return op.specialize(**pins, **({"variant": self.variant} if self.variant else {}))
 
-    def arguments(self, op: Operation) -> dict[str, Any]:
-        """Fresh NumPy arguments for the call, by name; `out` is among them."""
-        return _Builder(op._declaration, self).arguments()
+    def arguments(self, op: Operation, poisoned: bool = True) -> dict[str, Any]:
+        """Fresh NumPy arguments for the call, by name; `out` is among them. `poisoned` puts NaN in unused elements."""
+        builder = _Builder(subject(op._declaration, self.gradient), self)
+        return builder.poisoned(builder.arguments()) if poisoned and not self.far else builder.arguments()
 
 
 class _Builder:
     def __init__(self, op: Declaration, case: Case) -> None:
         self.op, self.case = op, case
         self.values = facts(op, case.choices) | dict(case.sizes)
-        self.alignments = _alignments(op, case.variant)
+        self.alignments = _alignments(op, case)
 
     def rng(self, name: str) -> np.random.Generator:
         """A stream for each name, so that shrinking one argument leaves the others as they were."""
@@ -70,7 +83,18 @@ class _Builder:
     def arguments(self) -> dict[str, Any]:
         arguments = {name: self.input(name) for name in self.op.inputs}
         out = tuple(self.output(name, tensor) for name, tensor in self.op.outputs.items())
-        return arguments | {"out": out if len(out) > 1 else out[0] if out else None}
+        return arguments | {self.op.out_keyword: out if len(out) > 1 else out[0] if out else None}
+
+    def poisoned(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        partly = {name: t for name, t in self.op.tensors.items() if t.unused and arguments[name] is not None}
+        named = {n: np.stack(v) if isinstance(v, list) else v for n, v in arguments.items()} if partly else {}
+        masks = {
+            n: unused_mask(n, t.unused, arguments[n].shape, self.values | named) for n, t in partly.items() if t.unused
+        }
+        for name, mask in masks.items():
+            format = format_of(partly[name].dtype, self.case.choices)
+            arguments[name][mask] = math.nan if format.kind == "float" else format.max
+        return arguments
 
     def input(self, name: str) -> Any:
         kind, choices = self.op.inputs[name], self.case.choices
@@ -99,7 +123,8 @@ class _Builder:
         low = max((bound for bound in lows if bound is not None), default=None)
         high = min((bound for bound in highs if bound is not None), default=None)
         domain = dataclasses.replace(domain, low=low, high=high)
-        drawn = fill(domain, format, (kind.count,) if kind.count else (), self.case.data, rng, self.values)
+        data = "unit" if self.case.data in ("large", "nonfinite") else self.case.data
+        drawn = fill(domain, format, (kind.count,) if kind.count else (), data, rng, self.values)
         if format.kind == "float":
             drawn = drawn.astype(np.float64)
             if (limit := next((b for b in (kind.min, kind.above, kind.max) if b is not None), None)) is not None:
@@ -110,7 +135,12 @@ class _Builder:
         rng, format = self.rng(name), format_of(tensor.dtype, self.case.choices)
         omit, other_form = rng.random(2) < 0.5
         shape = self.shape(tensor, omit=omit and self.may_omit(tensor))
-        array = fill(tensor.values, format, shape, self.case.data, rng, self.values)
+        if self.case.far and math.prod(shape) > _MOST_FILLED:
+            return _sparse(shape, format)
+        data = self.case.data
+        if data in ("large", "nonfinite") and self.case.seed >= LARGE_LEVELS and rng.random() < 0.5:
+            data = "unit"  # with later seeds, only some of the arrays are extreme
+        array = fill(tensor.values, format, shape, data, rng, self.values, self.case.seed)
         if tensor.flat and other_form:
             array = array.reshape(-1)
         if isinstance(tensor, TensorList) and 0 < len(array) <= longest_list(self.op):
@@ -121,8 +151,21 @@ class _Builder:
 
     def output(self, name: str, tensor: Tensor) -> np.ndarray:
         format = format_of(tensor.dtype, self.case.choices)
-        stale = np.full((*self.shape(tensor), format.size), 0x5B if format.kind != "bool" else 1, np.uint8)
-        return self.placed(name, tensor, stale.view(format.numpy)[..., 0])
+        shape, strides = self.shape(tensor), self.declared_strides(tensor)
+        if strides is not None and name not in self.case.layouts:
+            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+            memory = _sparse((span,), format) if self.case.far else lay_out(_stale((span,), format), format, "dense")
+            return as_strided(memory, shape, [stride * format.size for stride in strides])
+        return _sparse(shape, format) if self.case.far else self.placed(name, tensor, _stale(shape, format))
+
+    def declared_strides(self, tensor: Tensor) -> list[int] | None:
+        """In elements, for each axis of the array."""
+        if tensor.declared_strides is None:
+            return None
+        strides: list[int] = []
+        for axes, stride in zip(self.axes(tensor), tensor.declared_strides, strict=True):
+            strides += [evaluate(stride, self.values) * math.prod(axes[index + 1 :]) for index in range(len(axes))]
+        return strides
 
     def placed(self, name: str, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         format, layout = format_of(tensor.dtype, self.case.choices), self.case.layouts.get(name, "dense")
@@ -130,7 +173,7 @@ class _Builder:
             layout = "dense"  # repeats would leave the domain
         if layout == "broadcast" and isinstance(tensor.values, Values) and tensor.values.shape:
             layout = "dense"
-        written = tensor.inplace or name in self.op.outputs
+        written = tensor.inplace or name in self.op.outputs or tensor.unused is not None
         return lay_out(array, format, layout, self.alignments.get(name, 1), tensor.strided, written)
 
     def may_omit(self, tensor: Tensor) -> bool:
@@ -142,13 +185,27 @@ class _Builder:
         return all(name in stated or self.values[name] == 1 for name in optional)
 
     def shape(self, tensor: Tensor, omit: bool = False) -> tuple[int, ...]:
-        shape: list[int] = []
+        return tuple(size for axes in self.axes(tensor, omit) for size in axes)
+
+    def axes(self, tensor: Tensor, omit: bool = False) -> Iterator[list[int]]:
+        """The array's axes for each declared one."""
         for axis, size in zip(tensor.shape, tensor.sizes, strict=True):
             if isinstance(axis, Axes):
-                shape += _factors(self.values[axis.name], self.rng(axis.name))
-            elif not (omit and isinstance(axis, Maybe)):
-                shape.append(evaluate(size, self.values))
-        return tuple(shape)
+                yield _factors(self.values[axis.name], self.rng(axis.name))
+            elif isinstance(axis, Maybe) and (omit if axis.when is None else not evaluate(axis.when, self.values)):
+                yield []
+            else:
+                yield [evaluate(size, self.values)]
+
+
+def _stale(shape: tuple[int, ...], format: Format) -> np.ndarray:
+    return np.full((*shape, format.size), 0x5B if format.kind != "bool" else 1, np.uint8).view(format.numpy)[..., 0]
+
+
+def _sparse(shape: tuple[int, ...], format: Format) -> np.ndarray:
+    from opspec.runtime import sim
+
+    return sim.sparse_array(shape, format.numpy)
 
 
 def _factors(product: int, rng: np.random.Generator) -> list[int]:
@@ -163,10 +220,12 @@ def _factors(product: int, rng: np.random.Generator) -> list[int]:
     return [*axes, product]
 
 
-def _alignments(op: Declaration, variant: str | None) -> dict[str, int]:
-    """The bytes to which the variant may want each array aligned."""
+def _alignments(op: Declaration, case: Case) -> dict[str, int]:
+    """The bytes to which each array may have to be aligned. One case in four leaves `requires` to opspec's copy."""
     found: dict[str, int] = {}
-    for part in (part for v in op.variants if v.name == variant for part in walk(v.when)):
+    conditions = [variant.when for variant in op.variants if variant.name == case.variant]
+    conditions += [condition for condition, _ in op.requires_aligned if case.seed % 4 != 3]
+    for part in (part for condition in conditions for part in walk(condition)):
         if isinstance(part, Node) and part.op == "%":
             subject, size = part.args
             if isinstance(subject, Symbol) and subject.name.endswith(".address") and isinstance(size, int):

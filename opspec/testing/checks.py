@@ -11,8 +11,8 @@ from opspec.errors import ArgumentError
 from opspec.operation import Operation
 from opspec.runtime.call.program import current_bundle
 from opspec.testing.cases import Case
-from opspec.testing.fuzzer import Options
 from opspec.testing.report import Failure, Report
+from opspec.testing.search import Options
 from opspec.testing.sizes import Sizes
 from opspec.testing.specialisations import allows
 from opspec.testing.strategies import fitted
@@ -31,12 +31,13 @@ def check(op: Operation, options: Options) -> Report:
     stored = None if bundle is None else bundle.plans(op._declaration, venue.arch)
     for case in _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored):
         outcome = run_case(op, case, venue)
-        report.count(outcome)
+        report.count(case, outcome)
         if outcome.finding:
             report.failure = Failure.of(op, case, venue, outcome.finding)
             break
     if not report.cases:
         raise ArgumentError(f"{op.__name__}: found no small call with these settings on {venue.arch}.")
+    report.close()
     report.seconds = time.monotonic() - started
     return report
 

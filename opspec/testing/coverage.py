@@ -29,12 +29,13 @@ def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
 
 
 class Coverage:
-    def __init__(self, op: Declaration) -> None:
-        self._op = op
+    def __init__(self) -> None:
+        self._ops: dict[Program, Declaration] = {}
         self.ran: dict[Program, set[Line]] = {}
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, op: Declaration, outcome: Outcome) -> None:
         if outcome.program is not None and outcome.launched:
+            self._ops[outcome.program] = op
             self.ran.setdefault(outcome.program, set()).update(outcome.lines)
 
     def unreached(self) -> dict[str, list[int]]:
@@ -42,16 +43,18 @@ class Coverage:
         compiled, rendered, statements = set[Line](), set[Line](), set[Line]()
         for program in self.ran:
             compiled.update(*(simulated_module(program, index).lines for index in range(len(program.plan.kernels))))
-            own = rendered_lines(self._op, program.plan)
-            statements.update(self._statements(program.plan, {file for file, _ in own - rendered}))
+            own = rendered_lines(self._ops[program], program.plan)
+            statements.update(self._statements(program, {file for file, _ in own - rendered}))
             rendered |= own
         found: dict[str, list[int]] = {}
         for file, number in sorted((compiled | (statements - rendered)).difference(*self.ran.values())):
             found.setdefault(file, []).append(number)
         return found
 
-    def _statements(self, plan: Plan, files: Iterable[str]) -> Iterator[Line]:
+    def _statements(self, program: Program, files: Iterable[str]) -> Iterator[Line]:
         for file in files:
-            texts = (Sources.of(kernel.template, self._op.folder).text(file) for kernel in plan.kernels)
+            texts = (
+                Sources.of(kernel.template, self._ops[program].folder).text(file) for kernel in program.plan.kernels
+            )
             lines = [] if file.startswith("lib/") else code_lines(next(filter(None, texts), ""))
             yield from ((file, number) for number, line in enumerate(lines, 1) if line.rstrip().endswith(";"))

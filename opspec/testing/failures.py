@@ -10,7 +10,7 @@ from pathlib import Path
 from opspec.runtime import settings
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
-from opspec.testing.trial import Venue
+from opspec.testing.venue import Venue
 
 
 def _path(op: Declaration, venue: Venue) -> Path:
@@ -20,7 +20,8 @@ def _path(op: Declaration, venue: Venue) -> Path:
 
 def recall(op: Declaration, venue: Venue) -> Case | None:
     try:
-        return Case(**json.loads(_path(op, venue).read_text()))
+        stored = json.loads(_path(op, venue).read_text())
+        return Case(**stored | {"gradient": tuple(stored.get("gradient", ()))})
     except (OSError, ValueError, TypeError):
         return None
 

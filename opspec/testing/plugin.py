@@ -9,7 +9,7 @@ from opspec.errors import Error
 from opspec.operation import Operation
 from opspec.testing.fuzzer import fuzz
 from opspec.testing.targets import find
-from opspec.testing.trial import BACKENDS
+from opspec.testing.venue import BACKENDS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--opspec-seed", type=int, default=0, metavar="S", help="What decides the cases (0).")
     add("--opspec-backend", choices=BACKENDS, help="Where kernels run. The default is a GPU if there is one.")
     add("--opspec-arch", metavar="ARCH", help="As sm_80. The default is the GPU's, or the simulator's.")
+    add("--opspec-strict", action="store_true", help="Fail an op that has a note, or that was not wholly checked.")
     parser.addini("opspec_targets", "Ops to fuzz whenever pytest runs the whole suite.", type="args")
 
 
@@ -56,10 +57,11 @@ class OpItem(pytest.Item):
         self.add_marker("opspec")
 
     def runtest(self) -> None:
-        fuzz(
-            self.op,
-            **{name: self.config.getoption(f"opspec_{name}") for name in ("examples", "seed", "backend", "arch")},
-        )
+        names = ("examples", "seed", "backend", "arch", "strict")
+        report = fuzz(self.op, **{name: self.config.getoption(f"opspec_{name}") for name in names})
+        if report.remarks:
+            self.add_report_section("call", "opspec", "\n".join(report.remarks))
+        self.user_properties.append(("verdict", report.verdict))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, AssertionError | Error):

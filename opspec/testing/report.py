@@ -3,6 +3,7 @@
 import dataclasses
 import keyword
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from opspec.codegen.lowering.choices import describe
 from opspec.operation import Operation
 from opspec.testing.cases import Case
-from opspec.testing.trial import Finding, Outcome, Venue
+from opspec.testing.trial import Finding, Outcome
+from opspec.testing.venue import Venue
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,13 @@ class Failure:
             f"replay({op.__name__}, case, backend={venue.backend!r}, arch={venue.arch!r})"
             f"  # case.arguments({op.__name__}) gives its arrays"
         )
-        return cls(finding.kind, finding.message, f"{op.__name__}[{choices}] on {venue}", case, reproduction)
+        name = case.specialized(op).__name__ if case.gradient else op.__name__
+        return cls(finding.kind, finding.message, f"{name}[{choices}] on {venue}", case, reproduction)
 
     def __str__(self) -> str:
         layouts = (f"{name} {layout}" for name, layout in self.case.layouts.items())
         call = ", ".join(filter(None, (describe(self.case.sizes), f"{self.case.data} data", *layouts)))
-        return f"{self.specialisation} fails with {call}:\n{self.message}\n\nTo reproduce it:\n\n{self.reproduction}"
+        return f"{self.message}\n\n{self.specialisation} fails with {call}. To reproduce it:\n\n{self.reproduction}"
 
 
 def _import_line(op: Operation) -> str:
@@ -59,6 +62,7 @@ class Report:
 
     identical: the cases in which both backends gave the same bits. unreached: template lines, by file.
     uncompared: the empty cases that the reference refused, which were checked only for faults.
+    unchecked: what makes the verdict incomplete. unsimulated: whether that is a kernel which the simulator cannot run.
     """
 
     op: str
@@ -74,22 +78,76 @@ class Report:
     identical: int | None = None
     unreached: dict[str, list[int]] | None = None
     failure: Failure | None = None
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    unsimulated: bool = False
     _plans: set[str] = field(default_factory=set, repr=False)
+    _said: set[object] = field(default_factory=set, repr=False)
+    _widths: Counter[tuple[str, bool]] = field(default_factory=Counter, repr=False)
+
+    @property
+    def verdict(self) -> str:
+        return "fail" if self.failure else "incomplete" if self.unchecked else "ok"
+
+    def passes(self, strict: bool = False) -> bool:
+        return not (self.failure or self.unsimulated or (strict and (self.notes or self.unchecked)))
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*(f"not checked: {text}" for text in self.unchecked), *(f"note: {text}" for text in self.notes)]
 
     @property
     def unreached_variants(self) -> list[str]:
         return [name for name, count in self.variants.items() if not count]
 
-    def count(self, outcome: Outcome) -> None:
+    def note(self, key: object, text: str) -> None:
+        """Only the first with each key is kept."""
+        self._say(self.notes, key, text)
+
+    def leave_unchecked(self, key: object, text: str) -> None:
+        self._say(self.unchecked, key, text)
+
+    def _say(self, texts: list[str], key: object, text: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            texts.append(text)
+
+    def count(self, case: Case, outcome: Outcome, prefix: str = "") -> None:
+        """`prefix` goes before the variant's name."""
         self.cases += 1
         self.uncompared += not outcome.compared
         self.error = max(self.error, outcome.error)
-        if self.backend == "both":
+        self._widths.update(outcome.too_wide.items())
+        for key, text in outcome.notes.items():
+            self.note(key, text)
+        for name in (name for name, too_wide in outcome.too_wide.items() if too_wide and case.data == "skewed"):
+            self.note(
+                ("wide", name), f"with {describe(case.sizes)}, the bound of {name} is too wide to test its values"
+            )
+        if outcome.lacking and not case.far:
+            self.unsimulated = True
+            self.leave_unchecked(outcome.lacking, outcome.lacking)
+        if not outcome.has_reference:
+            self.leave_unchecked("reference", "the values: the op has no reference, so only faults were looked for")
+        if self.backend == "both" and not case.far:
             self.identical = (self.identical or 0) + outcome.identical
         if outcome.program is not None and outcome.launched:
-            self.variants[outcome.program.plan.variant] = self.variants.get(outcome.program.plan.variant, 0) + 1
+            name = prefix + outcome.program.plan.variant
+            self.variants[name] = self.variants.get(name, 0) + 1
             self._plans.add(str(outcome.program.plan))
             self.specialisations = len(self._plans)
 
+    def close(self) -> None:
+        """Say what only all of the cases together show."""
+        for name in dict.fromkeys(name for name, _ in self._widths):
+            wide, cases = self._widths[name, True], self._widths[name, True] + self._widths[name, False]
+            text = f"the bound of {name} is too wide to test its values in {wide} of {cases} cases"
+            if wide > 0.9 * cases:
+                self.leave_unchecked(name, text)
+            elif wide > cases / 2:
+                self.note(name, text)
+
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if not name.startswith("_")}
+        public = (field.name for field in dataclasses.fields(self) if not field.name.startswith("_"))
+        failure = self.failure and dataclasses.asdict(self.failure)
+        return {name: getattr(self, name) for name in public} | {"failure": failure, "verdict": self.verdict}

@@ -5,37 +5,21 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from opspec.codegen.lowering.choices import Choices, facts, is_set
+from opspec.codegen.architecture import capability, shared_limit
+from opspec.codegen.lowering.choices import Choices, facts, format_of, is_set
 from opspec.codegen.lowering.plan import LIST_CAPACITY, Plan
 from opspec.spec.declaration import Declaration
 from opspec.spec.domains import Indices, Offsets
-from opspec.spec.expr import Node, Size, evaluate, show, substitute, symbols, walk, where
+from opspec.spec.expr import Node, Size, conjuncts, evaluate, show, substitute, walk, where
 from opspec.spec.symbols import Dim
+from opspec.testing.solver import Solver, holds, names
 
 WORK = 1 << 18  # the elements, threads and (in 32s) operations of one case
+MOST_WORK = 1 << 27  # a larger case takes gigabytes to check
 _WARP = 32
 _LARGEST = 1 << 16
 _SEARCH_STEPS = 20_000
 _DIVISIONS_AND_COMPARISONS = ("ceil_div", "//", "%", "<", "<=", ">", ">=", "==", "minimum", "maximum")
-
-
-def conjuncts(condition: Size) -> Iterator[Size]:
-    if isinstance(condition, Node) and condition.op == "and":
-        for part in condition.args:
-            yield from conjuncts(part)
-    else:
-        yield condition
-
-
-def holds(condition: Size, values: Mapping[str, int]) -> bool:
-    try:
-        return bool(evaluate(condition, values))
-    except ZeroDivisionError:
-        return False
-
-
-def _names(size: Size) -> set[str]:
-    return {symbol.name for symbol in symbols(size)}
 
 
 def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
@@ -44,7 +28,7 @@ def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
     for node in (part for size in expressions for part in walk(size)):
         if isinstance(node, Node) and node.op in _DIVISIONS_AND_COMPARISONS:
             for number, other in (node.args, node.args[::-1]):
-                if isinstance(number, int) and dim.name in _names(other):
+                if isinstance(number, int) and dim.name in names(other):
                     product = other.args if isinstance(other, Node) and other.op == "*" else ()
                     factors = [factor for factor in product if isinstance(factor, int)]
                     found.add(number // max(1, math.prod(factors)))
@@ -52,17 +36,19 @@ def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
 
 
 class Range:
-    """The values of one Dim that the conditions on it alone allow, in order."""
+    """The values of one Dim, from `start` on, that the conditions on it alone allow, in order."""
 
-    def __init__(self, dim: Dim, tiles: set[int], conditions: Sequence[Size], hints: Iterable[int] = ()) -> None:
+    def __init__(
+        self, dim: Dim, tiles: set[int], conditions: Sequence[Size], hints: Iterable[int] = (), start: int = 0
+    ) -> None:
         def allowed(top: int) -> list[int]:
-            first = -(-dim.min // dim.multiple_of) * dim.multiple_of
+            first = -(-max(dim.min, start) // dim.multiple_of) * dim.multiple_of
             span = range(first, min(top, top if dim.limit is None else dim.limit) + 1, dim.multiple_of)
             return [n for n in span if all(holds(condition, {dim.name: n}) for condition in own)]
 
-        own = [condition for condition in conditions if _names(condition) == {dim.name}]
+        own = [condition for condition in conditions if names(condition) == {dim.name}]
         usual = max(70, min(3 * max(tiles or hints, default=0) + 2, 8200), 3 * dim.multiple_of, 2 * dim.min)
-        self.values = allowed(usual if dim.fuzz_max is None else dim.fuzz_max)
+        self.values = allowed(start + min(usual, 8200) if start else usual if dim.fuzz_max is None else dim.fuzz_max)
         if not any(self.values):  # the variant starts beyond what the Dim advises: take its smallest sizes
             beyond = allowed(2 * max(usual, *tiles, 0))
             self.values = [n for n in beyond if n <= 1.25 * next(filter(None, beyond), 0) + 8]
@@ -111,23 +97,24 @@ class Sizes:
     """The dynamic Dims of one plan."""
 
     def __init__(self, op: Declaration, plan: Plan, sm_count: int) -> None:
+        self.op, self.plan = op, plan
         dims = {name: dim for name, dim in op.dims.items() if not dim.static}
         self.unset = {name: 1 for name in dims if not is_set(op, name, plan.choices)}
-        known = facts(op, plan.choices) | self.unset | {"SM_COUNT": sm_count}
+        known = {name: param.default for name, param in op.params.items()} | facts(op, plan.choices) | self.unset
+        known |= {"SM_COUNT": sm_count, "ARCH": capability(plan.arch), "SHARED_LIMIT": shared_limit(plan.arch)}
         addresses = {f"{name}.address": 0 for name in (*op.tensors, *op.outputs)}
-
-        def settled(size: Size) -> Size:
-            return substitute(substitute(size, _dense_strides(op) | addresses), known)
-
+        self._layout, self._known, settled = _dense_strides(op) | addresses, known, self.settled
         stated = (plan.when, *(condition for condition, _ in op.requires), *domain_conditions(op, plan.choices))
         parts = (part for condition in stated for part in conjuncts(substitute(condition, known)))
         # Layouts see to addresses.
-        self.conditions = [settled(part) for part in parts if not _names(part) & addresses.keys()]
+        self.conditions = [settled(part) for part in parts if not names(part) & addresses.keys()]
         grids = [[settled(size) for size in kernel.grid] for kernel in plan.kernels]
         blocks = [[settled(size) for size in kernel.block] for kernel in plan.kernels]
         arrays = [t for name, t in {**op.tensors, **op.outputs}.items() if plan.choices.get(name, True)]
-        self._products = [[settled(size) for size in tensor.sizes] for tensor in arrays]
-        self._products += [[*grid, *block] for grid, block in zip(grids, blocks, strict=True)]
+        shapes = [[settled(size) for size in tensor.sizes] for tensor in arrays]
+        self._arrays = [(math.prod(s), format_of(t.dtype, plan.choices)) for s, t in zip(shapes, arrays, strict=True)]
+        self._arrays += [(settled(scratch.count), scratch.format) for scratch in plan.scratch]
+        self._products = shapes + [[*grid, *block] for grid, block in zip(grids, blocks, strict=True)]
         self._products += [[0 if op.flops is None else settled(op.flops // _WARP)]]
         shown = [*self.conditions, *itertools.chain(*self._products[:-1]), *(settled(s.count) for s in plan.scratch)]
         shown += [settled(parameter.size) for kernel in plan.kernels for parameter in kernel.parameters]
@@ -140,12 +127,40 @@ class Sizes:
         if op.list_input is not None:  # a list that takes two launches
             count = show(op.tensors[op.list_input].sizes[0])
             self.ranges[count].rare = [n for n in (LIST_CAPACITY + 2,) if not op.dims[count].objection(n)]
-        self.budget = math.inf
-        self.smallest = None
-        if all(r.values for r in self.ranges.values()) and all(c for c in self.conditions if isinstance(c, int)):
+        self.solver = Solver({name: dims[name] for name in self.ranges}, self.conditions, self.work)
+        self.budget, self.smallest = math.inf, None
+        if not all(condition for condition in self.conditions if isinstance(condition, int)):
+            return
+        if all(span.values for span in self.ranges.values()):
             self.smallest = self.nearest(dict.fromkeys(self.ranges, 1))
+        if self.smallest is None and (point := self.solver.at_least(dict.fromkeys(self.ranges, 1))) is not None:
+            self.smallest = point | self.unset  # the variant is for large sizes only
+            for name, span in self.ranges.items():
+                if point[name] not in span.values:
+                    self.ranges[name] = Range(dims[name], edges(dims[name], shown), self.conditions, hints, point[name])
         if self.smallest is not None:
-            self.budget = WORK + 6 * self.work(self.smallest)
+            least = self.work(self.smallest)
+            self.budget = WORK + min(6 * least, least + 8 * WORK)
+
+    @property
+    def start(self) -> dict[str, int]:
+        """The smallest valid sizes, of a plan that has some."""
+        assert self.smallest is not None
+        return self.smallest
+
+    def settled(self, size: Size) -> Size:
+        """In the dynamic Dims alone, for arrays that are dense and aligned."""
+        return substitute(substitute(size, self._layout), self._known)
+
+    def bytes(self, sizes: Mapping[str, int]) -> float:
+        try:
+            return sum(evaluate(count, sizes) * format.size for count, format in self._arrays)
+        except ZeroDivisionError:
+            return math.inf
+
+    def longest_along(self, name: str, sizes: Mapping[str, int]) -> int:
+        """The elements of the largest array whose size depends on this Dim."""
+        return max((evaluate(count, sizes) for count, _ in self._arrays if name in names(count)), default=0)
 
     def work(self, sizes: Mapping[str, int]) -> float:
         try:
@@ -158,18 +173,18 @@ class Sizes:
 
         Room is kept for each later Dim to be `least`.
         """
-        names = list(wishes)
+        order = list(wishes)
         due = [
-            [c for c in self.conditions if name in _names(c) and _names(c) <= {*names[: i + 1]}]
-            for i, name in enumerate(names)
+            [c for c in self.conditions if name in names(c) and names(c) <= {*order[: i + 1]}]
+            for i, name in enumerate(order)
         ]
-        floor = {name: next(self.ranges[name].near(max(1, min(least, wishes[name])))) for name in names}
+        floor = {name: next(self.ranges[name].near(max(1, min(least, wishes[name])))) for name in order}
         steps = itertools.count()
 
         def extend(chosen: dict[str, int]) -> dict[str, int] | None:
-            if len(chosen) == len(names):
+            if len(chosen) == len(order):
                 return chosen
-            name, wish = names[len(chosen)], wishes[names[len(chosen)]]
+            name, wish = order[len(chosen)], wishes[order[len(chosen)]]
             while wish > floor[name] and self.work(floor | chosen | {name: wish}) > self.budget:
                 wish = max(floor[name], wish * 2 // 3)
             for value in self.ranges[name].near(wish):

@@ -12,13 +12,14 @@ from opspec.codegen.lowering.choices import Choice, allowed_formats, example_siz
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Size, substitute
+from opspec.spec.expr import Size, conjuncts, substitute, symbols
 from opspec.spec.kernels import Variant
-from opspec.testing.sizes import Range, Sizes, conjuncts, edges
+from opspec.testing.sizes import MOST_WORK, Range, Sizes, edges
 
 Narrowed: TypeAlias = Mapping[str, Sequence[Choice]]
 
 _ATTEMPTS = 300
+_SMALL, _LARGEST = 3, 2**62
 _RIVALS = 8  # of which the one with the most untried pairs of choices is taken
 
 
@@ -31,50 +32,98 @@ class Specialisation:
     plan: Plan
     sm_count: int
     sizes: Sizes
+    gradient: tuple[str, ...] = ()  # as in Case
+
+    @property
+    def static_sizes(self) -> list[int]:
+        return [int(self.plan.choices[name]) for name, dim in self.sizes.op.dims.items() if dim.static]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.static_sizes
 
 
 class Sampler:
-    """Specialisations of one variant. `sm_counts` are the cards to imagine."""
+    """Specialisations of one variant. `sm_counts` are the GPUs to imagine, the largest first."""
 
     def __init__(
-        self, op: Declaration, variant: Variant, arch: str, sm_counts: Sequence[int], narrowed: Narrowed, seed: int
+        self,
+        op: Declaration,
+        variant: Variant,
+        arch: str,
+        sm_counts: Sequence[int],
+        narrowed: Narrowed,
+        seed: int,
+        gradient: tuple[str, ...] = (),
     ) -> None:
+        self.gradient = gradient
         self.op, self.variant, self.arch, self.sm_counts, self.narrowed = op, variant, arch, sm_counts, narrowed
         self.rng = random.Random(f"{seed} {op.name} {variant.name}")
         self.tried, self.taken = Counter[object](), 0
         self._hardware = {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
+        self._choosing = [condition for other in op.variants for condition in (other.when, other.prefer)]
         self._condition: Size = variant.when
-        for condition, _ in op.requires:
+        for condition, _ in (*op.requires, *op.requires_arch):
             self._condition = self._condition & condition
 
-    def take(self) -> Specialisation | None:
-        """None if no call can reach the variant."""
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether the architecture, or a narrowed choice, leaves the variant no call at any size."""
+        known = {symbol.name.partition(".")[0] for symbol in symbols(self._condition)}
+        return bool(known & {*self._hardware, *self.narrowed}) and not any(
+            self._choices({}) is not None for _ in range(_ATTEMPTS // 10)
+        )
+
+    def planned(self) -> list[Specialisation]:
+        """With every option on: static Dims all small, all as in the example, and all large; then each at 1 and 0."""
+        op, static = self.op, [name for name, dim in self.op.dims.items() if dim.static]
+        on = dict.fromkeys(op.switches, True)
+        small = dict.fromkeys(static, _SMALL) | on
+        wishes: list[dict[str, int]] = [small]
+        if example := {name: size for name, size in op.example.items() if name in static}:
+            wishes.append(example | {name: wish for name, wish in small.items() if name not in example})
+        if static:
+            wishes.append(dict.fromkeys(static, _LARGEST))
+        for name in static:
+            wishes += [{name: 0} | small | {name: size} for size in (1, 0) if size >= min(op.dims[name].min, 1)]
+        found = (self.take(wish) for wish in wishes)
+        return list({str(at.plan): at for at in found if at is not None}.values())
+
+    def take(self, wishes: Mapping[str, int] | None = None) -> Specialisation | None:
+        """None if no call can reach the variant. `wishes` are met as nearly as is allowed, the first ones first."""
         rivals: list[dict[str, Choice]] = []
         for attempt in range(_ATTEMPTS, 0, -1):
-            if (choices := self._choices()) is not None:
+            if (choices := self._choices(wishes or {})) is not None:
                 rivals.append(choices)
             if len(rivals) >= _RIVALS or attempt == 1:
                 for choices in sorted(rivals, key=lambda rival: sum(self.tried[pair] for pair in self._traits(rival))):
-                    if (found := self._specialise(choices)) is not None:
+                    if (found := self._specialise(choices, wishes is not None)) is not None:
                         self.tried.update(self._traits(choices))
-                        self.taken += 1
+                        self.taken += wishes is None
                         return found
                 rivals.clear()
         return None
+
+    def on_any_gpu(self, planned: Specialisation) -> Specialisation:
+        """The same kernels, with a drawn number of multiprocessors."""
+        return self._specialise(dict(planned.plan.choices), planned=False) or planned
 
     def _traits(self, choices: Mapping[str, Choice]) -> list[object]:
         """Each choice, and each pair. Static sizes count as the same if they round up to one power of two."""
         singles = [(name, (int(v) - 1).bit_length() if name in self.op.dims else v) for name, v in choices.items()]
         return [*singles * len(singles), *itertools.combinations(singles, 2)]
 
-    def _specialise(self, choices: dict[str, Choice]) -> Specialisation | None:
+    def _specialise(self, choices: dict[str, Choice], planned: bool) -> Specialisation | None:
         plan = specialise(self.op, self.variant, choices, self.arch)
         if plan is None:
             return None
-        # A small case makes a persistent kernel loop only on a small card.
+        # A small case makes a persistent kernel loop only on a small GPU.
         sm_count = min(self.sm_counts) if self.taken % 4 == 2 else self.rng.choice(self.sm_counts)
+        sm_count = self.sm_counts[0] if planned else sm_count
         sizes = Sizes(self.op, plan, sm_count)
-        return None if sizes.smallest is None else Specialisation(plan, sm_count, sizes)
+        if sizes.smallest is None or sizes.work(sizes.smallest) > MOST_WORK:
+            return None
+        return Specialisation(plan, sm_count, sizes, self.gradient)
 
     def _remaining(self, choices: Mapping[str, Choice]) -> Size:
         return substitute(self._condition, facts(self.op, choices) | self._hardware)
@@ -83,17 +132,20 @@ class Sampler:
         remaining = self._remaining(choices)
         return not isinstance(remaining, int) or bool(remaining)
 
-    def _choices(self) -> dict[str, Choice] | None:
+    def _choices(self, wishes: Mapping[str, int]) -> dict[str, Choice] | None:
         """Make one choice after another, each among those that the conditions still allow."""
         op, chosen = self.op, dict[str, Choice]()
         static = [name for name, dim in op.dims.items() if dim.static]
         params = list(op.params_of(self.variant))
         last = [*static, *params]
         self.rng.shuffle(last)
+        last.sort(key=lambda name: name != next(iter(wishes), None))
         for name in (*op.switches, *op.dtypes, *last):
             options = list(self._options(name, chosen))
             self.rng.shuffle(options)
-            if name in static and self.taken % 4 == 1 and self.rng.random() < 0.8:
+            if name in wishes:
+                options.sort(key=lambda option: (int(option) < wishes[name], abs(int(option) - wishes[name])))
+            elif name in static and self.taken % 4 == 1 and self.rng.random() < 0.8:
                 options.sort(reverse=True)  # templates keep their rarest paths for the largest sizes
             elif name in static and self.taken % 4 == 2 and self.rng.random() < 0.5:
                 options.sort(key=lambda size: not 0 < int(size) < 4)  # less than one vector, or one thread's rows
@@ -124,6 +176,9 @@ class Sampler:
             return self.narrowed[name]
         known = facts(op, chosen) | self._hardware
         tiles = edges(op.dims[name], (substitute(size, known) for size in self.variant.expressions()))
-        span = Range(op.dims[name], tiles, list(conjuncts(self._remaining(chosen))))
+        span = Range(op.dims[name], tiles, conjuncts(self._remaining(chosen)))
         few = self.rng.sample(span.positive, min(len(span.positive), 3))
-        return [*span.edges, *span.values[:4], *few, example_size(op, name)]
+        dim, top = op.dims[name], max(span.values, default=0)
+        compared = (tile for tile in edges(dim, (substitute(c, known) for c in self._choosing)) if tile >= top)
+        past = [size for tile in compared if not dim.objection(size := tile + dim.multiple_of)]
+        return [*span.edges, *span.values[:4], *few, example_size(op, name), *past]

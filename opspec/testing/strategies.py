@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from opspec.codegen.lowering.plan import Plan
 from opspec.operation import Operation
-from opspec.runtime.call.checks import check_call
 from opspec.spec.expr import symbols
 from opspec.testing.cases import Case
+from opspec.testing.execution import checked_call
 from opspec.testing.layouts import LAYOUTS
-from opspec.testing.sizes import Range, holds
+from opspec.testing.sizes import Range
+from opspec.testing.solver import holds
 from opspec.testing.specialisations import Specialisation
+from opspec.testing.subjects import subject
 from opspec.testing.values import KINDS
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _DATA = sorted((*KINDS, "unit", "scaled", "special", "special", "mixed", "mixed"), key=KINDS.index)
+_DATA += ["large"]
+_GRADIENT_DATA = ("unit", "unit", "unit", "scaled", "scaled", "ties", "zeros", "one_sign", "spiky")
 _LAYOUTS = sorted((*LAYOUTS, "dense", "dense", "offset", "offset", "padded", "sliced", "sliced"), key=LAYOUTS.index)
 
 
@@ -35,7 +39,7 @@ def cases(op: Operation, pool: Sequence[Specialisation]) -> "SearchStrategy[Case
     """
     from hypothesis import strategies
 
-    declaration = op._declaration
+    declaration = pool[0].sizes.op
     length = 16 + 9 * len(declaration.dims) + len(declaration.tensors) + len(declaration.outputs)
 
     def decode(data: bytes) -> Case | None:
@@ -52,14 +56,13 @@ def cases(op: Operation, pool: Sequence[Specialisation]) -> "SearchStrategy[Case
 
 def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case | None:
     """None in the rare event that the variant takes no layout of the drawn sizes."""
-    declaration, plan, space = op._declaration, specialisation.plan, specialisation.sizes
+    declaration, plan, space = specialisation.sizes.op, specialisation.plan, specialisation.sizes
     names = list(space.ranges)
     wishes = {name: _wish(space.ranges[name], pick) for name in names}
     if names:
         order = [names.pop(pick(range(len(names)))) for _ in list(names)]  # the first get the most of the budget
         wishes = {name: wishes[name] for name in order} | ({order[0]: 0} if pick(range(16)) == 15 else {})
-    sizes = space.nearest(wishes) or space.smallest
-    assert sizes is not None
+    sizes = space.nearest(wishes) or space.start
     arrays = [name for name in (*declaration.tensors, *declaration.outputs) if plan.choices.get(name, True)]
     layouts = {name: pick(_LAYOUTS) for name in arrays}
     plain = pick((True, False, False))
@@ -67,27 +70,28 @@ def draw_case(op: Operation, specialisation: Specialisation, pick: Pick) -> Case
         plan.variant,
         plan.choices,
         sizes,
-        data=pick(_DATA),
+        data=pick(_GRADIENT_DATA if specialisation.gradient else _DATA),
         seed=pick(range(1024)),
         layouts={} if plain else {name: layout for name, layout in layouts.items() if layout != "dense"},
         sm_count=specialisation.sm_count,
         waves=pick((1, 1, 1, 1, 2, 3)),
         shuffle=pick((False, True)),
+        gradient=specialisation.gradient,
     )
     return fitted(op, plan, case)
 
 
 def fitted(op: Operation, plan: Plan, case: Case) -> Case | None:
     """The case, with plainer layouts if the variant's condition on addresses and strides calls for them."""
-    when = plan.when
+    when, declaration = plan.when, subject(op._declaration, case.gradient)
     if all(symbol.name in case.sizes for symbol in symbols(when)):
         return case
-    offset = dict.fromkeys((*op._declaration.tensors, *op._declaration.outputs), "offset")
+    offset = dict.fromkeys((*declaration.tensors, *declaration.outputs), "offset")
     for layouts in (case.layouts, {}, offset):
         case = dataclasses.replace(case, layouts=layouts)
-        arguments = case.arguments(op)
-        out = arguments.pop("out")
-        if holds(when, check_call(op._declaration, arguments, out).values | {"SM_COUNT": case.sm_count}):
+        if holds(
+            when, checked_call(declaration, case.arguments(op, poisoned=False)).values | {"SM_COUNT": case.sm_count}
+        ):
             return case
     return None
 

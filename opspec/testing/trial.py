@@ -1,82 +1,35 @@
-"""Run one case on a backend, and judge what it wrote."""
+"""Run one case, and judge what it wrote."""
 
-import dataclasses
-import math
+import contextlib
+import time
 import traceback
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from opspec.codegen.architecture import canonical, capability
+from opspec.codegen.lowering.choices import describe
 from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
 from opspec.operation import Operation
-from opspec.runtime import settings
-from opspec.runtime.call import host_calls
-from opspec.runtime.call.checks import Call, check_call
-from opspec.runtime.call.host_calls import Backend, Simulator
+from opspec.runtime.call.checks import Call
 from opspec.runtime.call.program import Program
-from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import Staging
-from opspec.runtime.oracle import Oracle
+from opspec.runtime.oracle import Judgement, Oracle
 from opspec.spec import compare
+from opspec.spec.accuracy import Exact, Predicate
+from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
-
-BACKENDS = ("auto", "sim", "gpu", "both")
-_MAX_STEPS = 1_000_000
-_SECOND_POISON = 0x5B
-
-
-@dataclass(frozen=True)
-class Venue:
-    """Where cases run: `backend` is sim, gpu or both."""
-
-    backend: str
-    arch: str
-
-    @classmethod
-    def of(cls, backend: str | None = None, arch: str | None = None) -> "Venue":
-        if backend not in (None, *BACKENDS):
-            raise ArgumentError(f"backend is {backend!r}, expected one of: {', '.join(BACKENDS)}.")
-        try:
-            arch = arch and canonical(arch)
-        except CompileError as error:
-            raise ArgumentError(str(error)) from None
-        if backend in (None, "auto"):
-            default = host_calls.default_backend(announce=False)
-            on_gpu = isinstance(default, Staging) and (settings.backend() == "gpu" or _runs(default.arch, arch))
-            backend = "gpu" if on_gpu else "sim"
-        if backend == "sim":
-            return cls("sim", arch or settings.sim_arch())
-        if absence := gpu.absence():
-            raise DeviceError(f"The backend {backend} needs a GPU, but {absence}.")
-        own = gpu.get(gpu.current_ordinal()).arch
-        if not _runs(own, arch):
-            raise ArgumentError(f"This GPU is {own}, and cannot run kernels for {arch}. The simulator can.")
-        return cls(str(backend), arch or own)
-
-    def __str__(self) -> str:
-        where = {"sim": "the simulator", "gpu": "the GPU", "both": "the simulator and the GPU"}[self.backend]
-        return f"{where} ({self.arch})"
-
-    @property
-    def sm_counts(self) -> tuple[int, ...]:
-        return (8, 1, 2, 3, 5) if self.backend == "sim" else (self.staging.sm_count,)
-
-    @property
-    def staging(self) -> Staging:
-        device = gpu.get(gpu.current_ordinal())
-        return Staging(device, guarded=True, older_arch=None if self.arch == device.arch else self.arch)
-
-
-def _runs(card: str, arch: str | None) -> bool:
-    return not arch or arch == card or (capability(arch) < capability(card) and arch[-1].isdigit())
+from opspec.testing.derivatives import Derivatives
+from opspec.testing.execution import Execution, checked_call
+from opspec.testing.subjects import saving_op
+from opspec.testing.venue import Venue
 
 
 @dataclass(frozen=True)
 class Finding:
-    """kind: mismatch, disagreement (between backends), fault, refusal, compile, device or reference."""
+    """kind: mismatch, gradient, disagreement (between backends), fault, refusal, compile, device or reference."""
 
     kind: str
     message: str
@@ -84,105 +37,179 @@ class Finding:
 
 @dataclass
 class Outcome:
+    """notes: by a key that is the same in other cases. lacking: what the simulator could not run."""
+
     finding: Finding | None = None
     program: Program | None = None
     launched: bool = False
     compared: bool = True
+    has_reference: bool = True
     error: float = 0.0  # the largest share of its bound that an element used
     identical: bool = True  # whether the backends gave the same bits
-    lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    notes: dict[object, str] = field(default_factory=dict)
+    too_wide: dict[str, bool] = field(default_factory=dict)
+    lacking: str | None = None
+    seconds: float = 0.0  # of this thread's processor time, compiling aside
+
+
+class _Found(Exception):
+    """Its argument is a Finding."""
 
 
 _KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile", DeviceError: "device"}
+_LARGE_ADVICE = "If the op is not meant for such magnitudes, state the input's range or `scales` in its Values."
 
 
 def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
+    from opspec.runtime import sim
+
     outcome = Outcome()
     try:
-        trial = _Trial(case.specialized(op), case, venue, outcome)
-        if case.rolled:
-            trial.run_rolled()
-        else:
-            outcome.finding = trial.run()
+        _Trial(op, case, venue, outcome).run()
+    except _Found as found:
+        outcome.finding = found.args[0]
+    except sim.NotSimulated as error:
+        outcome.lacking, outcome.launched = str(error).splitlines()[0], False
+        if venue.backend == "both" and not (case.far or case.rolled):
+            outcome.finding = run_case(op, case, Venue("gpu", venue.arch)).finding
     except (KernelFault, ArgumentError, CompileError, DeviceError) as error:
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(error, cls))
-        outcome.finding = Finding(kind, f"{type(error).__name__}: {error}")
+        if case.data == "nonfinite" and getattr(error, "kind", "") == "trap":
+            outcome.notes["stops"] = f"NaN or infinity in the inputs stops the kernel: {str(error).splitlines()[0]}"
+        else:
+            message = f"{type(error).__name__}: {error}" if kind != "fault" else str(error)
+            outcome.finding = Finding(
+                kind, f"{message}\n  The call has {describe(case.sizes)}." if case.far else message
+            )
     return outcome
 
 
-def _explain(call: Call, error: Exception) -> str:
+def _explain(op: Declaration, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    last = ([frame for frame in frames if frame.filename == call.op.reference.__code__.co_filename] or frames)[-1]
-    return (
-        f"The reference raised {type(error).__name__} at {last.filename}:{last.lineno}: {error}\n"
+    last = ([frame for frame in frames if frame.filename == op.reference.__code__.co_filename] or frames)[-1]
+    advice = (
         "If the op does not take such a call, say so in its declaration: with a Dim's limits, `requires` or `values`."
     )
+    if op.arrays != "torch" and "torch" in op.reference.__code__.co_names and "numpy.ndarray" in str(error):
+        advice = 'It is given NumPy arrays. For torch\'s tensors, declare the op with arrays="torch".'
+    return f"{last.filename}:{last.lineno}: the reference raised {type(error).__name__}: {error}\n{advice}"
 
 
 class _Trial:
     def __init__(self, op: Operation, case: Case, venue: Venue, outcome: Outcome) -> None:
         self.op, self.case, self.venue, self.outcome = op, case, venue, outcome
+        self.execution = Execution(case.specialized(op), case, venue, lines=outcome.lines)
+        self.tested = self.execution.op._declaration  # the op, or its backward
+        self._unspent: list[Call] = []
+
+    def run(self) -> None:
+        case, outcome, execution = self.case, self.outcome, self.execution
+        if case.far:
+            return execution.run_far(checked_call(self.tested, case.arguments(self.op)))
+        if case.rolled:
+            return execution.run_rolled(self.call())
+        self._unspent.append(call := self.call())
+        execution.prepare(call)
+        outcome.program, outcome.launched, started = execution.program, execution.blocks > 0, time.thread_time()
+        judge = self.judge(call)
+        first: dict[str, compare.Results] = {}
+        try:
+            for where, results in execution.runs(self.call):
+                first.setdefault(where, results)
+                self.hear(judge, results, "On the GPU, " if len(first) > 1 else "")
+        finally:
+            outcome.notes |= {(note.kind, note.file, note.line): str(note) for note in execution.notes}
+        if len(first) > 1:
+            self.check_agreement(judge, first["sim"], first["gpu"])
+        outcome.seconds = time.thread_time() - started
 
     def call(self) -> Call:
+        """With fresh arrays."""
+        if self._unspent:
+            return self._unspent.pop()
         arguments = self.case.arguments(self.op)
-        out = arguments.pop("out")
-        return check_call(self.op._declaration, arguments, out)
+        return checked_call(self.tested, arguments | self.forward_results if self.case.gradient else arguments)
 
-    def run(self) -> Finding | None:
-        call = self.call()
-        backends = self.backends(call)
+    @cached_property
+    def forward_results(self) -> dict[str, np.ndarray]:
+        """What the forward's kernels write for the backward. The seed picks among the variants that take the call."""
+        op = saving_op(self.op)
+        call = self.forward_call(op._declaration, poisoned=True)
+        variants = [] if "variant" in op._pins else [variant.name for variant in op._declaration.variants]
+        execution = Execution(op, self.case, self.venue, notes=self.execution.notes)
+        try:
+            execution.op = op.specialize(variant=variants[self.case.seed % len(variants)]) if variants else op
+            execution.prepare(call)
+        except ArgumentError:
+            execution.op = op
+            execution.prepare(call)
+        _, results = next(execution.runs(lambda: call))
+        with self.references():
+            oracle = Oracle(self.forward_call(op._declaration), long=self.case.long)
+            if self.case.data != "nonfinite" and (objection := oracle.judge(results).objection):
+                raise _Found(Finding("mismatch", f"When it saves arrays for its backward, {objection}"))
+        return {name: result for name, result in results.items() if name in self.tested.inputs}
+
+    def forward_call(self, op: Declaration, poisoned: bool = False) -> Call:
+        arguments = self.case.arguments(self.op, poisoned)
+        return checked_call(op, {name: arguments[name] for name in op.inputs})
+
+    def judge(self, call: Call) -> Oracle | Derivatives | None:
+        case, op = self.case, self.op._declaration
+        with self.references():
+            if case.gradient:
+                judge: Oracle | Derivatives = Derivatives(self.forward_call(op), call, case.seed, few=case.long)
+            else:
+                poisoned = any(tensor.unused for tensor in op.tensors.values())
+                clean = checked_call(op, case.arguments(self.op, poisoned=False)) if poisoned else call
+                judge = Oracle(clean, extreme=case.data == "large", long=case.long)
+            self.outcome.has_reference = judge.expected is not None or all(
+                isinstance(accuracy, Predicate) for accuracy in self.tested.compare.values()
+            )
+            return None if case.gradient and case.data == "nonfinite" else judge
+        return None
+
+    @contextlib.contextmanager
+    def references(self) -> Iterator[None]:
+        """Around the user's code, which may refuse values that were never promised to it."""
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # such as NumPy's on an empty mean
-                oracle: Oracle | None = Oracle(call)
-        except Exception as error:  # it is the user's code
-            if 0 not in call.match.sizes.values() or not isinstance(error, ValueError | IndexError | ZeroDivisionError):
-                return Finding("reference", _explain(call, error))
-            oracle, self.outcome.compared = None, False  # NumPy has no maximum of nothing, for instance
-        results: list[compare.Results] = []
-        bounds = {}
-        for backend in backends:
-            call = self.call() if results else call
-            host_calls.run(call, self.op._runner.selector, backend)
-            results.append({name: np.array(call.views[name][0].numpy()) for name in call.written if oracle})
-            if oracle:
-                judgement = oracle.judge(results[-1])
-                self.outcome.error = max(self.outcome.error, judgement.error)
-                bounds = {name: judgement.bounds.get(name) for name in results[-1]}
-                if judgement.objection:
-                    return Finding("mismatch", judgement.objection)
-        return self.agreement(call, results[0], results[1], bounds) if self.venue.backend == "both" else None
+                yield
+        except _Found:
+            raise
+        except Exception as error:
+            sizes = (*self.case.sizes.values(), *(n for n in self.case.choices.values() if n is not False))
+            if 0 in sizes and isinstance(error, ValueError | IndexError | ZeroDivisionError | RuntimeError):
+                self.outcome.compared = False  # NumPy has no maximum of nothing, for instance
+            elif self.case.data not in ("large", "nonfinite"):
+                raise _Found(Finding("reference", _explain(self.op._declaration, error))) from None
 
-    def run_rolled(self) -> None:
-        from opspec.testing.rolled import RolledSimulator
+    def hear(self, judge: Oracle | Derivatives | None, results: compare.Results, where: str) -> None:
+        case, outcome, judgement = self.case, self.outcome, Judgement()
+        with self.references():
+            judgement = judge.judge(results) if judge else judgement
+        if case.data == "nonfinite":
+            if judgement.objection and not judgement.is_unbounded:
+                outcome.notes["nonfinite"] = (
+                    f"NaN or infinity is handled otherwise than in the reference: {judgement.objection}"
+                )
+        elif judgement.objection:
+            advice = f"\n{_LARGE_ADVICE}" if case.data == "large" else ""
+            raise _Found(Finding("gradient" if case.gradient else "mismatch", where + judgement.objection + advice))
+        elif case.data != "large":
+            outcome.error, outcome.too_wide = max(outcome.error, judgement.error), judgement.too_wide
+            if judgement.beyond_declared:
+                outcome.notes["declared"] = (
+                    f"with {describe(case.sizes)}, rounding exceeds the declared bound: {judgement.beyond_declared}"
+                )
 
-        backend = RolledSimulator(self.venue.arch, self.case.sm_count, self.op._declaration.folder)
-        host_calls.run(self.call(), self.op._runner.selector, backend)
-
-    def backends(self, call: Call) -> list[Backend]:
-        from opspec.runtime import sim
-
-        case, found = self.case, list[Backend]()
-        first = Simulator(self.venue.arch, case.sm_count) if self.venue.backend == "sim" else self.venue.staging
-        self.outcome.program, launches, _ = host_calls.prepare(call, self.op._runner.selector, first)
-        self.outcome.launched = bool(launches)
-        if self.venue.backend != "gpu":
-            blocks = max((math.prod(launch.grid) for launch in launches), default=0)
-            # A kernel may count on one block for each multiprocessor being resident.
-            resident = max(first.sm_count, -(-blocks // case.waves)) if case.waves > 1 else None
-            schedule = sim.Schedule(resident, case.seed if case.shuffle else None, _MAX_STEPS, self.outcome.lines)
-            found.append(Simulator(first.arch, first.sm_count, schedule))
-        if isinstance(first, Staging):  # whatever is left unwritten cannot be right under both poisons
-            found += [first, dataclasses.replace(first, poison=_SECOND_POISON)]
-        return found
-
-    def agreement(
-        self, call: Call, simulated: compare.Results, real: compare.Results, bounds: Mapping[str, np.ndarray | None]
-    ) -> Finding | None:
-        for name, bound in bounds.items():
-            mismatch = compare.compare_bits(simulated[name], real[name], nans_equal=False)
+    def check_agreement(self, judge: Any, simulated: compare.Results, real: compare.Results) -> None:
+        """An exact result must have the same bits on both, even in its NaNs. Any other has met its bound on both."""
+        comparable = isinstance(judge, Oracle) and judge.expected and self.case.data not in ("large", "nonfinite")
+        for name in simulated:
+            unused = judge.unused(name) if comparable else False
+            mismatch = compare.compare_bits(simulated[name], real[name], nans_equal=False, excused=unused)
             self.outcome.identical &= mismatch is None
-            if mismatch and bound is not None:
-                mismatch, _ = compare.compare_within(simulated[name], real[name], bound, call.views[name][0].format)
-            if mismatch:
-                return Finding("disagreement", f"The simulator differs from the GPU: {mismatch.describe(name)}")
-        return None
+            if mismatch and comparable and isinstance(self.tested.compare[name], Exact):
+                raise _Found(Finding("disagreement", f"The simulator differs from the GPU: {mismatch.describe(name)}"))

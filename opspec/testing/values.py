@@ -12,6 +12,10 @@ from opspec.spec.formats import Format, u64
 
 # Simplest first. "unit" is Gaussian at the scale nearest to 1; under "mixed" each argument takes a kind of its own.
 KINDS = ("unit", "scaled", "ties", "zeros", "constant_rows", "one_sign", "spiky", "wide", "special", "mixed")
+# Three more kinds are planned. "skewed" has a mean of 1, so that a long sum stands out from its rounding. "nonfinite"
+# has NaN and infinities. "large" has this many levels: each magnitude with either sign, or with one.
+LARGE_LEVELS = 15
+_LARGE_EXPONENTS = (9, 13, 17, 24, 36)
 
 _MOST_DRAWN = 4_194_301  # larger arrays, as for timing, repeat; a prime, so that no two rows are alike
 
@@ -19,7 +23,13 @@ Shape = tuple[int, ...]
 
 
 def fill(
-    domain: Domain | None, format: Format, shape: Shape, kind: str, rng: np.random.Generator, sizes: Mapping[str, int]
+    domain: Domain | None,
+    format: Format,
+    shape: Shape,
+    kind: str,
+    rng: np.random.Generator,
+    sizes: Mapping[str, int],
+    level: int = 0,
 ) -> np.ndarray:
     if kind == "mixed":
         kind = KINDS[rng.integers(len(KINDS) - 1)]
@@ -29,6 +39,11 @@ def fill(
         return format.round(_offsets(evaluate(domain.end, sizes), domain.padded, shape, kind, rng))
     domain = domain or Values()
     draw = _floats if format.kind == "float" else _integers
+    if kind == "large" and can_be_large(domain, format):
+        return _large(domain, format, shape, level, rng)
+    if kind == "nonfinite" and can_be_nonfinite(domain, format):
+        return _nonfinite(domain, format, shape, level, rng)
+    kind = "unit" if kind in ("large", "nonfinite") else kind
     if math.prod(shape) > _MOST_DRAWN:
         array = np.resize(draw(domain, format, (_MOST_DRAWN,), kind, rng), shape)
     else:
@@ -40,6 +55,40 @@ def fill(
                 f"A Values' `shape` function was given an array of shape {shape}, but returned {array.shape}."
             )
     return array
+
+
+def can_be_large(domain: Domain | None, format: Format) -> bool:
+    domain = domain or Values()
+    return isinstance(domain, Values) and domain.may_be_large and domain.shape is None and format.kind != "bool"
+
+
+def can_be_nonfinite(domain: Domain | None, format: Format) -> bool:
+    domain = domain or Values()
+    return isinstance(domain, Values) and not domain.is_bounded and domain.shape is None and format.kind == "float"
+
+
+def _large(domain: Values, format: Format, shape: Shape, level: int, rng: np.random.Generator) -> np.ndarray:
+    sign, step = (0, -1, 1)[level // 5 % 3], level % 5
+    low, high = max(format.min, -math.inf if domain.low is None else domain.low), format.max
+    high = min(high, math.inf if domain.high is None else domain.high)
+    if format.kind != "float":  # in turn a product fits, a sum of many, a sum of two, and only the number itself
+        width = int(format.max).bit_length()
+        reach = 2 ** (width // 2, width // 2 + 2, 3 * width // 4, width - 1, width)[step]
+        bottom, top = (0 if sign > 0 else -reach), (0 if sign < 0 and low < 0 else reach - 1)
+        ends = [min(max(end, math.ceil(low)), math.floor(high)) for end in (bottom, top)]
+        return format.round(rng.integers(ends[0], ends[1], shape, np.uint64 if format is u64 else np.int64, True))
+    x = np.asarray(rng.standard_normal(shape))
+    x = (sign * (2 + x / 4) if sign else x) * min(2.0 ** _LARGE_EXPONENTS[step], format.max / 4)
+    x = low + np.abs(x) if low >= 0 else high - np.abs(x) if high <= 0 else x
+    return _rounded_inwards(np.asarray(np.clip(x, low, high)), format, low, high)
+
+
+def _nonfinite(domain: Values, format: Format, shape: Shape, level: int, rng: np.random.Generator) -> np.ndarray:
+    """In turn NaN and each infinity that is in range: first in a few elements, then in all."""
+    options = [math.nan, *[-math.inf] * (domain.low is None), *[math.inf] * (domain.high is None)]
+    few = (rng.random(shape) < 0.1) | (np.arange(math.prod(shape)).reshape(shape) == math.prod(shape) // 2)
+    usual = _floats(domain, format, shape, "unit", rng).astype(np.float64)
+    return format.round(np.where(few | (level // 3 % 2 == 1), options[level % 3 % len(options)], usual))
 
 
 def _some(shape: Shape, rng: np.random.Generator) -> np.ndarray:
@@ -63,8 +112,10 @@ def _floats(domain: Values, format: Format, shape: Shape, kind: str, rng: np.ran
     high = math.inf if domain.high is None else domain.high
     ceiling = min(format.max, max(-low, high, format.tiny))
     least, most = (math.log2(min(max(scale, format.tiny), ceiling)) for scale in domain.scales)
-    exponent = min(max(0.0, least), most) if kind == "unit" else rng.choice([least, most, *rng.uniform(least, most, 4)])
-    x = np.asarray(rng.standard_normal(shape))
+    exponent = min(max(0.0, least), most)
+    if kind not in ("unit", "skewed"):
+        exponent = rng.choice([least, most, *rng.uniform(least, most, 4)])
+    x = np.asarray(rng.standard_normal(shape) + (kind == "skewed"))
     if kind == "ties":
         x, exponent = np.round(x * 2) / 2, min(math.ceil(exponent), most)
     elif kind == "one_sign":
@@ -122,7 +173,7 @@ def _indices(
 ) -> np.ndarray:
     count, below = math.prod(shape), min(below, int(format.max) + 1)
     if domain.distinct:
-        x = rng.permutation(max(below, count))[:count].reshape(shape)  # a surplus is stray
+        x = rng.choice(max(below, count), count, replace=False).reshape(shape)  # a surplus is stray
     else:
         x = np.asarray(rng.integers(0, max(below, 1), shape))
         if kind == "ties":

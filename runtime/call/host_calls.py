@@ -102,8 +102,8 @@ class HostExecutor:
         target.numpy()[...] = source.numpy()
 
     def hand_over(self, name: str, view: View, role: Role) -> int:
-        if role == "output" and self.call.op.outputs[name].unused is not None:
-            role = "scratch"  # it is only partly written
+        if role == "output" and self.call.op.outputs[name].unused is not None and not isinstance(self.backend, Staging):
+            role = "scratch"  # which the simulator does not expect to be wholly written
         return self.session.map(name, dataclasses.replace(view, writable=role != "input").numpy(), role)
 
     @property

@@ -7,10 +7,11 @@ import pytest
 
 from opspec import ARCH, ArgumentError, DeviceError, Operation, Variant
 from opspec.runtime.gpu import device
-from opspec.testing import Case, failures, fuzz, fuzzer, replay
-from opspec.testing.fuzzer import Options, search
+from opspec.testing import Case, failures, fuzz, replay
+from opspec.testing.search import Options, search
 from opspec.testing.targets import find
-from opspec.testing.trial import Outcome, Venue
+from opspec.testing.trial import Outcome
+from opspec.testing.venue import Venue
 from tests.testing.samples.ordinary import deposit, gelu, layer_norm, matmul, planted, prefix_sum, softmax
 
 SIMULATOR = Venue("sim", "sm_90a")
@@ -74,7 +75,7 @@ def wrong_from_100(tmp_path_factory):
 def test_a_failure_is_shrunk_and_names_the_specialisation_and_the_worst_element(wrong_from_100):
     _, failure = wrong_from_100
     assert failure.case.sizes["M"] == 1 and 100 <= failure.case.sizes["N"] <= 129 and not failure.case.layouts
-    assert re.search(r"gelu\[variant=portable, T=f\d+\] on the simulator \(sm_90a\).*\ny\[0, \d+\] is", str(failure))
+    assert re.search(r"^y\[0, \d+\] is.*\n\ngelu\[variant=portable, T=f\d+\] on the simulator", str(failure))
 
 
 def test_a_failure_is_tried_first_next_time_and_forgotten_once_fixed(wrong_from_100):
@@ -111,7 +112,7 @@ def test_replay_passes_a_case_that_is_right():
 def test_a_seed_fixes_the_cases(monkeypatch):
     def cases_of(seed):
         seen = []
-        monkeypatch.setattr(fuzzer, "run_case", lambda op, case, venue: seen.append(case) or Outcome())
+        monkeypatch.setattr("opspec.testing.search.run_case", lambda op, case, venue: seen.append(case) or Outcome())
         fuzz(matmul, examples=20, seed=seed, backend="sim")
         return seen
 
@@ -137,12 +138,12 @@ def test_a_reference_that_raises_is_a_finding_with_its_line():
         assert (x > 0).all()
 
     op = Operation(dataclasses.replace(gelu._declaration, reference=positive_only))
-    with pytest.raises(AssertionError, match=r"reference raised AssertionError at .*test_fuzzer.py:\d+"):
+    with pytest.raises(AssertionError, match=r"test_fuzzer.py:\d+: the reference raised AssertionError"):
         replay(op, Case(None, {"T": "f32"}, {"M": 4, "N": 4}), backend="sim")
 
 
 def test_an_empty_case_that_numpy_refuses_is_counted_and_is_no_failure():
-    report = fuzz(softmax, backend="sim")
+    report = fuzz(softmax, examples=32, backend="sim")
     assert 0 < report.uncompared < 10
 
 
