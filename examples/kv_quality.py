@@ -2,11 +2,13 @@
 
     python examples/kv_quality.py --model HuggingFaceTB/SmolLM2-135M-Instruct --file LICENSE --out kv-quality
 
-The model reads the text. The last token's queries then attend, in every layer and head, to the cache as it is and as
-each codec gives it back. This needs torch, transformers and matplotlib; without a GPU it runs on the simulator.
+The model reads the text. Every position's query then attends under a causal mask, in every layer and head, to the cache
+as it is and as each codec gives it back. This needs torch, transformers and matplotlib. Without a GPU it runs on the
+simulator, where --max-tokens 16 keeps it to minutes.
 """
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -22,7 +24,7 @@ FIELDS = ("reconstruction_mse", "attention_tv", "attention_kl", "topk_attention_
 
 
 def record_attention(model, token_ids):
-    """Return the last token's queries [layer, kv_head, G, D], and the keys and values [layer, kv_head, T, D]."""
+    """Return the queries [layer, kv_head, G, T, D], and the keys and values [layer, kv_head, T, D]."""
     layers = []
 
     def recording(module, query, keys, values, mask, *, scaling=None, sliding_window=None, **options):
@@ -30,7 +32,7 @@ def record_attention(model, token_ids):
         if sliding_window is not None and tokens > sliding_window:
             raise ValueError(f"this model attends to only {sliding_window} tokens; pass --max-tokens {sliding_window}")
         rescale = 1 if scaling is None else scaling * width**0.5  # compare_attention divides by sqrt(D)
-        layers.append((rescale * query[0, :, -1].reshape(kv_heads, -1, width), keys[0], values[0]))
+        layers.append((rescale * query[0].unflatten(0, (kv_heads, -1)), keys[0], values[0]))
         return AttentionInterface()["sdpa"](module, query, keys, values, mask, scaling=scaling, **options)
 
     AttentionInterface.register("recording", recording)
@@ -45,10 +47,7 @@ def record_attention(model, token_ids):
 
 def through_block_fp8(cache):
     """e4m3 codes, with one scale for each 128 tokens of a head (and each 128 columns)."""
-    heads = cache.flatten(0, 1)
-    codes, scales = ops.fused_stack_quant(heads)
-    decoded = ops.block_dequant(codes.view(heads.shape), scales.unflatten(0, (len(heads), -1)), dtype=cache.dtype)
-    return decoded.view(cache.shape)
+    return ops.block_dequant(*ops.fused_stack_quant(cache, keep_stack=True), dtype=cache.dtype)
 
 
 def through_integers(cache, bits):
@@ -64,11 +63,22 @@ CODECS = {
 }
 
 
+def compare_layer(codec, query, keys, values, top_k):
+    """The query at position t sees t + 1 tokens. All G x T queries of a KV head go in as one group."""
+    kv_heads, group, tokens, _ = query.shape
+    causal = torch.arange(1, tokens + 1, device=query.device).repeat(kv_heads, group)
+    return ops.compare_attention(query.flatten(1, 2), keys, codec(keys), values, codec(values), top_k, lengths=causal)
+
+
 def compare_codecs(query, keys, values, top_k):
-    return {
-        name: ops.compare_attention(query, keys, codec(keys), values, codec(values), top_k)
-        for name, codec in CODECS.items()
-    }
+    """A report for each codec, [layer, kv_head, G], of the means over positions. Going by layers bounds the scratch."""
+    reports = {}
+    for name, codec in CODECS.items():
+        layers = [compare_layer(codec, *arrays, top_k) for arrays in zip(query, keys, values, strict=True)]
+        metrics = [field for field, value in vars(layers[0]).items() if isinstance(value, np.ndarray)]
+        stacked = {field: np.reshape([getattr(one, field) for one in layers], query.shape[:-1]) for field in metrics}
+        reports[name] = dataclasses.replace(layers[0], **{field: each.mean(-1) for field, each in stacked.items()})
+    return reports
 
 
 def summary_table(reports):
@@ -133,7 +143,7 @@ def main():
         token_ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=options.max_tokens).input_ids
         model = AutoModel.from_pretrained(options.model, dtype=torch.float32).to(device)
         reports = compare_codecs(*record_attention(model, token_ids.to(device)), options.top_k)
-        write_results(reports, f"{options.model}, the last of {token_ids.shape[1]} tokens", options.out)
+        write_results(reports, f"{options.model}, mean over {token_ids.shape[1]} positions", options.out)
     except (OSError, ValueError) as error:
         sys.exit(f"kv_quality: {error}")
     print(summary_table(reports))

@@ -2,6 +2,7 @@
 
 from opspec.ops.dispatch.probability import dispatch_probability
 from opspec.ops.fp8.blocks import block_dequant, fused_stack_quant, fused_stack_transpose_quant
+from opspec.ops.fp8.groups import group_dequant, group_quant, swiglu_quant
 from opspec.ops.kv_quality.attention import attention_logits, compare_attention, softmax, value_aggregation
 from opspec.ops.mamba.selective import selective_scan, selective_step
 from opspec.ops.mamba.ssd import ssd_scan
@@ -25,6 +26,8 @@ __all__ = [
     "dispatch_probability",
     "fused_stack_quant",
     "fused_stack_transpose_quant",
+    "group_dequant",
+    "group_quant",
     "gumbel_logits",
     "gumbel_softmax",
     "quickmerge",
@@ -34,5 +37,6 @@ __all__ = [
     "softmax",
     "ssd_scan",
     "ssd_step",
+    "swiglu_quant",
     "value_aggregation",
 ]

@@ -17,24 +17,33 @@ def example():
 
 @pytest.fixture(scope="module")
 def recorded(example):
-    """The arrays recorded from a small random Llama, and the last token's attention as transformers computes it."""
+    """The arrays recorded from a small random Llama, and the attention as transformers computes it."""
     import torch
     from transformers import LlamaConfig, LlamaModel
 
     torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 96, "intermediate_size": 32, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     model = LlamaModel(LlamaConfig(**sizes, **heads, initializer_range=0.2, attn_implementation="eager")).eval()
-    token_ids = torch.randint(50, (1, 20))
+    token_ids = torch.randint(50, (1, 5))
     with torch.no_grad():
-        attention = torch.stack(model(token_ids, output_attentions=True).attentions)[:, 0, :, -1]
+        attention = torch.stack(model(token_ids, output_attentions=True).attentions)[:, 0]
     return example["record_attention"](model, token_ids), attention.numpy()
 
 
 def test_the_recorded_queries_and_keys_give_the_models_own_attention(recorded):
     (query, keys, _), attention = recorded
-    logits = ops.attention_logits(query, keys[:, :, None].expand(2, 2, 3, 20, 16))
-    np.testing.assert_allclose(ops.softmax(logits).numpy().reshape(2, 6, 20), attention, atol=1e-5)
+    causal = np.tile(np.arange(1, 6), (2, 2, 2))
+    logits = ops.attention_logits(query.flatten(2, 3).numpy(), keys.numpy(), lengths=causal)
+    np.testing.assert_allclose(ops.softmax(logits, lengths=causal).reshape(2, 4, 5, 5), attention, atol=1e-5)
+
+
+def test_no_query_sees_a_later_token(example, recorded):
+    def spoil_the_last_token(cache):
+        return cache * cache.new_tensor([1, 1, 1, 1, 2])[:, None]
+
+    report = example["compare_layer"](spoil_the_last_token, *(array[0] for array in recorded[0]), 4)
+    assert ((report.attention_tv.reshape(4, 5) > 0) == [False, False, False, False, True]).all()
 
 
 def test_the_written_results_rank_the_codecs_by_their_precision(example, recorded, tmp_path):

@@ -65,7 +65,9 @@ def test_a_long_list_takes_several_launches(exported):
         [bf16.round(np.ones((1, 8))) for _ in range(300)],
         (np.empty((300, 8), e4m3.numpy), np.empty((300, 1), "f4")),
     )
-    call = check_call(opspec.ops.fused_stack_quant._declaration, {"xs": xs, "pow2": False, "eps": 0.0}, out)
+    call = check_call(
+        opspec.ops.fused_stack_quant._declaration, {"xs": xs, "pow2": False, "eps": 0.0, "keep_stack": False}, out
+    )
     assert assert_twins(exported, call) == 2
 
 

@@ -45,7 +45,9 @@ def test_software_and_hardware_rounding_agree_on_every_tie(arch):
     values = np.concatenate([ties, np.nextafter(ties, np.float32(0))])
     x = np.resize(values[~(np.abs(values) > 448)], (1, 640, 128))
     backend = Simulator(arch) if device.absence() else Staging(device.get(0), older_arch=arch)
-    q, scale = fused_stack_quant._runner.run({"xs": x, "pow2": False, "eps": 448.0}, backend=backend)
+    q, scale = fused_stack_quant._runner.run(
+        {"xs": x, "pow2": False, "eps": 448.0, "keep_stack": False}, backend=backend
+    )
     assert (scale == 1).all() and same_bits(q, e4m3.round(x[0]))
     codes = np.arange(256, dtype="u1").view(e4m3.numpy).reshape(2, 128)
     assert same_bits(block_dequant._runner.run({"q": codes, "scale": scale[:1], "dtype": f32}, backend=backend), codes)
@@ -98,6 +100,14 @@ def test_lists_of_any_length_share_one_kernel(op):
     assert registry.current().compiles == compiles
 
 
+@pytest.mark.parametrize("op", BOTH)
+def test_a_kept_stack_comes_back_from_block_dequant_though_its_rows_end_in_a_partial_block(op):
+    xs = np.float32([1, 64])[:, None, None] * np.full((2, 224, 224), 3.5, "f4")  # flat, its scales would also fit
+    q, scale = checked(op, xs, keep_stack=True)
+    assert (q.shape, scale.shape) == ((2, 224, 224), (2, 2, 2))
+    np.testing.assert_array_equal(block_dequant(q, scale, dtype=f32), xs)
+
+
 def test_empty_matrices_give_empty_results():
     assert [result.shape for result in fused_stack_quant([np.empty((0, 200), "f4")] * 2)] == [(0, 200), (0, 2)]
 
@@ -105,7 +115,7 @@ def test_empty_matrices_give_empty_results():
 @pytest.mark.parametrize(
     "xs, words",
     [
-        ([], "holds 0 arrays, expected 1 to 65535"),
+        ([], "holds 0 arrays, expected 1 or more"),
         ([np.ones((1, 1), "f4")] * 65536, "holds 65536 arrays"),
         ([np.ones((2, 2), "f4"), np.ones((2, 3), "f4")], r"xs\[1\] is f32\[2, 3\], but xs\[0\] is f32\[2, 2\]"),
         (np.ones((2, 2), "f4"), r"expected the axes \(N, M, K\)"),

@@ -34,7 +34,7 @@ def _torch_dequant(q: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return _matrices(_blocks(q.float()) * scale[:, :, None, :, None], *q.shape[1:]).bfloat16()
 
 
-def _same_bits(ours: torch.Tensor, expected: np.ndarray) -> bool:
+def same_bits(ours: torch.Tensor, expected: np.ndarray) -> bool:
     return ours.contiguous().view(torch.uint8).cpu().numpy().tobytes() == expected.tobytes()
 
 
@@ -46,19 +46,20 @@ def _quant(op: Operation, count: int, rows: int, columns: int) -> Contest:
 
     def check() -> None:
         for ours, expected in zip(op(xs), op.reference(xs[-1:]), strict=True):
-            assert _same_bits(ours[-len(expected) :], expected)
+            assert same_bits(ours[-len(expected) :], expected)
 
     transpose = op is fused_stack_transpose_quant
     return Contest(lambda: op(xs), check, {"torch.compile": lambda: peer(xs, transpose)}, 3 * stack.numel())
 
 
 def _dequant(count: int, rows: int, columns: int) -> Contest:
-    q, scale = fused_stack_quant(torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16))
-    q, scale = q.view(count, rows, columns), scale.view(count, -1, scale.shape[1])
+    q, scale = fused_stack_quant(
+        torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16), keep_stack=True
+    )
     peer = torch.compile(_torch_dequant, dynamic=False)
 
     def check() -> None:
-        assert _same_bits(block_dequant(q, scale)[-1], block_dequant.reference(q[-1], scale[-1]))
+        assert same_bits(block_dequant(q, scale)[-1], block_dequant.reference(q[-1], scale[-1]))
 
     return Contest(lambda: block_dequant(q, scale), check, {"torch.compile": lambda: peer(q, scale)}, 3 * q.numel())
 
