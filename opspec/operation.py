@@ -133,6 +133,17 @@ class Operation(Generic[P]):
             self._specialised[key] = Operation(self._declaration, dict(key))
         return self._specialised[key]
 
+    def reload(self) -> None:
+        """Have later calls use the op's files as they are now. Only the kernels that an edit changed compile again.
+
+        It holds for every specialisation of the op. What was bound, captured or jitted earlier keeps its kernels.
+        """
+        from opspec.runtime.call.runner import Runner
+
+        for runner in list(Runner.living):
+            if runner.op is self._declaration:
+                runner.forget()
+
     def tune(self, *args: Any, **kwargs: Any) -> "Tuning":
         """Time the variants and Params on copies of these arguments, and save the fastest that is right.
 

@@ -91,7 +91,7 @@ def _fetch(commands: CommandList, folder: str) -> tuple[Plan, nvrtc.Binary]:
 def _cold_compile() -> Contest:
     commands = _commands(_inputs(1024, 3))
     (kernel,) = commands.planned.program.plan.kernels
-    source = render.render(kernel, Sources.of(kernel.template, _OP.folder)).located
+    source = render.render(kernel, Sources.of(kernel, _OP.folder)).located
 
     def ours() -> nvrtc.Binary:
         with tempfile.TemporaryDirectory() as folder:

@@ -49,10 +49,21 @@ def recipe(plan: Plan) -> str:
             k.switches,
             k.texts,
             [p.c_type for p in k.parameters],
+            *([_own_code(k)] if k.entry or k.options or k.include or k.shared_type else []),
         ]
         for k in plan.kernels
     ]
     return checksum({"when": to_json(plan.when), "scratch": _scratch_to_json(plan), "kernels": kernels})
+
+
+def _own_code(kernel: KernelPlan) -> list[object]:
+    """What version 1 did not have, and so leaves out of the recipe of a kernel that does not use it."""
+    found: list[object] = [kernel.shared_type, kernel.options, kernel.relative_include]
+    if kernel.entry is not None:
+        found += [kernel.entry.name, kernel.entry.count]
+        for position, member, value in kernel.entry.leaves:
+            found.append([position, member, _parameter_to_json(value) if isinstance(value, Parameter) else repr(value)])
+    return found
 
 
 def own_digests(sources: Sources, names: Iterable[str]) -> dict[str, str | None]:
@@ -87,12 +98,21 @@ def kernel_to_json(kernel: KernelPlan) -> dict[str, Any]:
         "grid": [*map(to_json, kernel.grid)],
         "block": [*map(to_json, kernel.block)],
         "shared": to_json(kernel.shared),
-        "parameters": [{"name": p.name, "kind": p.kind, **_details(p)} for p in kernel.parameters],
+        "parameters": [*map(_parameter_to_json, kernel.parameters)],
         **({} if kernel.attributes == Attributes() else {"attributes": kernel.attributes._asdict()}),  # from version 2
     }
 
 
+def _parameter_to_json(parameter: Parameter) -> Json:
+    return {"name": parameter.name, "kind": parameter.kind, **_details(parameter)}
+
+
 def _details(parameter: Parameter) -> Json:
+    if parameter.kind == "packed":  # from version 2
+        fields = [{"offset": at, "place": field.c_type, **_parameter_to_json(field)} for at, field in parameter.fields]
+        return {"bytes": parameter.count, "fields": fields}
+    if parameter.kind == "size" and parameter.format is not None:
+        return {"size": to_json(parameter.size), "format": parameter.format.name}
     if (layout := parameter.map) is not None:
         sizes = {"shape": [*map(to_json, layout.shape)], "strides": [*map(to_json, layout.strides)]}
         tile = {"box": list(layout.box), "swizzle": layout.swizzle}
@@ -124,10 +144,14 @@ def _kernel(data: Json) -> KernelPlan:
 
 def _parameter(data: Json) -> Parameter:
     name, kind = data["name"], data["kind"]
+    if kind == "packed":
+        fields = tuple((field["offset"], _parameter(field)) for field in data["fields"])
+        return Parameter(name, kind, "", count=data["bytes"], fields=fields)
     if kind == "map":
         shape, strides = (tuple(map(from_json, data[part])) for part in ("shape", "strides"))
         layout = MapLayout(data["array"], FORMATS[data["format"]], shape, strides, tuple(data["box"]), data["swizzle"])
         return Parameter(name, kind, "", map=layout)
     if kind == "scalar":
         return Parameter(name, kind, "", FORMATS[data["format"]], data["count"])
-    return Parameter(name, kind, "", size=from_json(data.get("size", 0)))
+    format = FORMATS[data["format"]] if "format" in data else None
+    return Parameter(name, kind, data.get("place", ""), format, size=from_json(data.get("size", 0)))

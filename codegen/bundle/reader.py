@@ -150,7 +150,7 @@ def _change(op: Declaration, stored: Stored) -> str | None:
     if today is None or manifest.recipe(today) != stored.data["recipe"]:
         return f"declaration of {op.name}"
     for kernel, data in zip(today.kernels, stored.data["kernels"], strict=True):
-        sources = Sources.of(kernel.template, op.folder)
+        sources = Sources.of(kernel, op.folder)
         for name, digest in manifest.own_digests(sources, data["templates"]).items():
             if digest != data["templates"][name]:
                 return f"template of {op.name} ({sources.path(name) or name} has changed)"

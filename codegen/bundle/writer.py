@@ -10,6 +10,7 @@ from opspec.codegen.bundle.contents import Specialisation
 from opspec.codegen.cuda import compiler, nvrtc
 from opspec.codegen.cuda.compiler import Build
 from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.entry import bound
 from opspec.codegen.lowering.plan import KernelPlan
 from opspec.codegen.origin import is_library
 from opspec.version import VERSION
@@ -53,10 +54,10 @@ def _entry(
         if with_cuda and f"{stem}.cu" not in files:
             files[f"{stem}.cu"] = compiler.source_text(kernel, op.folder).encode()
         found = {"cubin": f"{stem}.cubin", "ptx": f"{stem}.ptx", "static_shared": build.binary.static_shared_bytes}
-        templates = {} if library else manifest.own_digests(Sources.of(kernel.template, op.folder), build.files)
+        templates = {} if library else manifest.own_digests(Sources.of(kernel, op.folder), build.files)
         # The digests are those of the compile, since a file may have been edited meanwhile.
         built = {name: digest and build.files[name] for name, digest in templates.items()}
-        return manifest.kernel_to_json(kernel) | found | {"templates": built}
+        return manifest.kernel_to_json(bound(kernel, build.binary.signature)) | found | {"templates": built}
 
     plans = [
         manifest.plan_to_json(plan, specialisation.choices)

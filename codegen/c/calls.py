@@ -99,6 +99,7 @@ class _Body:
         return self.section_of([*rows, ("FIND_DEVICE",), self.serialiser.select(branches)])
 
     def _plan(self, specialise: Specialiser, plan: Plan) -> int:
+        plan = self.serialiser.tables.launchable(plan)
         steps = self.program.for_plan(plan)
         lent = lower_lent_workspace(self.program.layouts, WORKSPACE)
         rows = self._rows(specialise, [*steps.checks, *steps.allocations, *lent], plan)
@@ -106,7 +107,8 @@ class _Body:
         return self.section_of([*rows, ("REHEARSE_AND_RUN", self.section_of(commands))])
 
     def _rows(self, specialise: Specialiser, steps: Steps, plan: Plan | None = None) -> list[Row]:
-        return self.serialiser.rows(specialise(list(self._from_arguments(steps))), self.program.scalars, plan)
+        scalars = [*self.program.scalars, *(self.program.for_plan(plan).conversions.values() if plan else ())]
+        return self.serialiser.rows(specialise(list(self._from_arguments(steps))), scalars, plan)
 
     def _from_arguments(self, steps: Steps) -> Iterator[Step]:
         for step in steps:

@@ -9,10 +9,12 @@ from typing import Any
 from opspec.codegen.architecture import shared_limit
 from opspec.codegen.c.signature import CODES, passed_as
 from opspec.codegen.cuda.compiler import Build
+from opspec.codegen.cuda.nvrtc import Binary
 from opspec.codegen.lowering import steps as s
+from opspec.codegen.lowering.entry import bound_plan
 from opspec.codegen.lowering.plan import KernelPlan, Plan
 from opspec.spec.expr import Node, Size, Symbol
-from opspec.spec.formats import Format
+from opspec.spec.formats import Format, f64
 
 _OPERATORS = {
     **{"+": "ADD", "-": "SUB", "*": "MUL", "//": "DIV", "%": "MOD", "minimum": "LEAST", "maximum": "MOST"},
@@ -34,6 +36,7 @@ class Tables:
 
     def __init__(self, builds: Mapping[KernelPlan, Build]) -> None:
         self.builds = builds
+        self._bound: dict[KernelPlan, KernelPlan] = {}  # each kernel as it was built, by the one that is launched
         self.nodes: dict[Row, int] = {}
         self.images: dict[Image, int] = {}
         self.scalars: dict[Row, int] = {}
@@ -44,8 +47,16 @@ class Tables:
     def node(self, op: str, *operands: int) -> int:
         return self.nodes.setdefault((op, *operands, 0, 0)[:4], len(self.nodes))
 
+    def launchable(self, plan: Plan) -> Plan:
+        launched = bound_plan(plan, [self.builds[kernel].binary.signature for kernel in plan.kernels])
+        self._bound.update(zip(launched.kernels, plan.kernels, strict=True))
+        return launched
+
+    def binary(self, kernel: KernelPlan) -> Binary:
+        return self.builds[self._bound[kernel]].binary
+
     def image(self, kernel: KernelPlan, arch: str) -> int:
-        binary, is_dynamic = self.builds[kernel].binary, not isinstance(kernel.shared, int) or kernel.shared > 0
+        binary, is_dynamic = self.binary(kernel), not isinstance(kernel.shared, int) or kernel.shared > 0
         room = (shared_limit(arch) - binary.static_shared_bytes) * is_dynamic
         return self.images.setdefault(Image(binary.cubin, kernel.symbol, room), len(self.images))
 
@@ -110,7 +121,7 @@ class Serialiser:
             case s.Ask() if plan is not None:
                 kernel = plan.kernels[step.kernel]
                 if step.fact == "shared_limit":
-                    room = shared_limit(plan.arch) - tables.builds[kernel].binary.static_shared_bytes
+                    room = shared_limit(plan.arch) - tables.binary(kernel).static_shared_bytes
                     return "LET", self.slot(step.slot), expr(room)
                 cluster, image = kernel.attributes.cluster, tables.image(kernel, plan.arch)
                 return "RESIDENT", self.slot(step.slot), expr(step.when), image, *map(expr, (*cluster, *step.operands))
@@ -123,7 +134,7 @@ class Serialiser:
         return self.expr(layout.address), layout.format.size, len(layout.shape), *map(self.expr, itertools.chain(*axes))
 
     def _scalar(self, step: s.ReadScalar) -> int:
-        formats = CODES[passed_as(step.kind.dtype).name], CODES[step.format.name]
+        formats = CODES[passed_as(step.kind.dtype).name], CODES[(step.through or f64).name], CODES[step.format.name]
         limits = step.limits is not None, *map(float, step.limits or (0, 0))
         row = self.slot(argument(step.argument).name), *formats, step.kind.count or 1, step.largest, *limits
         return self.tables.scalars.setdefault(row, len(self.tables.scalars))
@@ -142,6 +153,8 @@ class Serialiser:
 
     def _field(self, offset: int, field: s.Field, scalars: Mapping[str, s.ReadScalar]) -> Iterator[Any]:
         match field:
+            case s.Integer() if field.format.kind == "float":
+                yield from ("REAL", offset, CODES[field.format.name], self.expr(field.value))
             case s.Integer():
                 yield from ("INTEGER", offset, field.format.size, self.expr(field.value))
             case s.Bytes() if field.slot in scalars:

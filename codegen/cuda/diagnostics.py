@@ -3,6 +3,7 @@
 import re
 
 from opspec.codegen.cuda import headers
+from opspec.codegen.cuda.signature import PLACE
 from opspec.codegen.cuda.sources import Sources
 
 _STARTS_MESSAGE = re.compile(r"^(?=\S[^\n]*: (?:catastrophic error|error|warning|remark)\b)", re.MULTILINE)
@@ -15,7 +16,7 @@ _NVIDIAS = re.compile(r"cuda[_/.]|cooperative_groups|mma\.h|crt/|nv/|cub/|vector
 _HOST_LIBRARY = re.compile(r"torch/|ATen/|c10/|tvm/|pybind11/|Python\.h|thrust/|cublas|cudnn|nccl|helper_|sys/|omp\.h")
 _HOST_CODE = re.compile(
     r"<<<|\bmain\s*\(|function main|\b(?:cuda[A-Z]\w+|exit|fprintf|stderr|rand|torch|at|c10|throw|try)\b"
-    r"|\bstd::(?:vector|string|cout|cerr|\w*stream|\w+_error)\b|host functions are not allowed"
+    r"|\bstd::(?:vector|string|cout|cerr|\w*stream|\w+_error)\b|not allowed in JIT mode"
 )
 _GUARD = (
     "Put host code, and the headers that only it needs, between `#ifndef __CUDACC_RTC__` and `#endif`, where nvcc "
@@ -63,6 +64,8 @@ def _with_real_paths(log: str, sources: Sources) -> str:
 
     def place(match: re.Match[str]) -> str:
         name = match[1] or match[4]
+        if name.startswith(PLACE):
+            return name
         path = sources.path(name) or (name if name == sources.template else f"/{name}")
         return f"{path}:{match[2] or match[3]}"
 

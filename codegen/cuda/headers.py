@@ -25,7 +25,7 @@ _OURS = {
 # What is built into NVRTC, or only host code uses. Including one of these does no harm, and declares nothing.
 _EMPTY = "assert.h cassert initializer_list new stdbool.h device_launch_parameters.h chrono cstdarg ctime exception"
 _EMPTY += " fstream iomanip iostream map memory mutex random set sstream stdarg.h stdexcept string string_view thread"
-_EMPTY += " time.h unistd.h unordered_map unordered_set vector"
+_EMPTY += " time.h unistd.h unordered_map unordered_set vector istream ostream ranges source_location version"
 
 
 @functools.cache

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opspec.codegen.cuda import headers
 from opspec.codegen.cuda.waivers import with_waivers
+from opspec.codegen.lowering.plan import Signature
 from opspec.errors import CompileError
 
 # Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
@@ -23,6 +24,8 @@ class Binary:
     cubin: bytes
     ptx: str
     log: str
+    symbol: str = ""  # the mangled name of the entry, if one was asked for
+    signature: Signature | None = None
 
     def _figure(self, pattern: str) -> int:
         return max(map(int, re.findall(pattern, self.log)), default=0)
@@ -111,12 +114,19 @@ def header_folders() -> tuple[Path, ...]:
     return headers.folders(version()[0], _loaded_file())
 
 
-def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:
-    """`files` holds the text of the headers that `source` includes, apart from NVIDIA's and the C++ library's."""
+def compile_cuda(
+    source: str, arch: str, files: Mapping[str, str] | None = None, more: Sequence[str] = (), entry: str | None = None
+) -> Binary:
+    """`files` holds the text of the headers that `source` includes, apart from NVIDIA's and the C++ library's.
+
+    `more` options come after ours. `entry` is a function to instantiate, as a C++ expression.
+    """
     nvrtc, files = _library(), files or {}
     if complaint := lacks(arch):
         raise CompileError(complaint)
-    options = [f"-arch={arch}", *OPTIONS]
+    options = [f"-arch={arch}", *OPTIONS, *more]
+    if any(re.match("--?std=", option) for option in more):
+        options.remove("-std=c++17")
     if any(name not in files for text in (source, *files.values()) for name in _INCLUDE.findall(text)):
         files = {**headers.stand_ins(), **files}
         options += [f"-I{folder}" for folder in header_folders()]
@@ -134,12 +144,15 @@ def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None)
         return data
 
     try:
+        if entry is not None:
+            nvrtc.nvrtcAddNameExpression(program, f"&{entry}".encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
         if status:
             raise CompileError(_locate_assembler_errors(log, fetch) or status.name)
-        ptx = fetch("PTX").rstrip(b"\0").decode(errors="replace")
-        return Binary(fetch("CUBIN"), with_waivers(ptx, [("kernel.cu", source), *files.items()]), log)
+        ptx = with_waivers(fetch("PTX").rstrip(b"\0").decode(errors="replace"), [("kernel.cu", source), *files.items()])
+        symbol = "" if entry is None else nvrtc.nvrtcGetLoweredName(program, f"&{entry}".encode())[1].decode()
+        return Binary(fetch("CUBIN"), ptx, log, symbol)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

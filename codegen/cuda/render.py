@@ -101,6 +101,10 @@ class _Loader(jinja2.BaseLoader):
 
 def render(kernel: KernelPlan, sources: Sources, yielded: Collection[str] = ()) -> Source:
     """The prelude's names in `yielded` are left to the user's code: ours get the prefix `opspec_`."""
+    if kernel.is_plain:  # it gets only the integers and constants that nvcc also gives every file
+        text = sources.text(sources.template) or ""
+        origins = frozenset((sources.template, number + 1) for number in range(text.count("\n") + 1))
+        return Source(text, f'#include <cmath>\n#line 1 "/{sources.template}"\n{text}\n\n', origins)
     calls = 0
 
     def kernel_block(caller: Callable[[], str]) -> str:
@@ -121,9 +125,10 @@ def render(kernel: KernelPlan, sources: Sources, yielded: Collection[str] = ()) 
         raise
     except Exception as error:  # a template can raise anything that a Python expression can
         raise CompileError(_explain(error, sources)) from None
-    if calls != 1:
-        path = sources.path(sources.template)
-        raise CompileError(f"{path} must have one {{% call kernel() %}} block, but has {calls}.")
+    if calls != (kernel.entry is None):
+        path, wanted = sources.path(sources.template) or sources.template, "no" if kernel.entry else "one"
+        advice = " To launch a __global__ function of the file's own, give the Kernel entry= and args=." * (not calls)
+        raise CompileError(f"{path} must have {wanted} {{% call kernel() %}} block, but has {calls}.{advice}")
     lines = list(split_lines(f"{prelude}\n{_file_scope(kernel)}\n{body}"))
     if yielded:
         names = re.compile(rf"\b(?:{'|'.join(yielded)})\b")
@@ -168,5 +173,5 @@ def _explain(error: Exception, sources: Sources) -> str:
     (name, number), *callers = reversed(list(dict.fromkeys(places)))
     line = ((sources.text(name) or "").split("\n") + [""] * (number or 1))[(number or 1) - 1]
     advice = f"\n{JINJA_ADVICE}" if MISREAD_BY_JINJA.search(line) else ""
-    trail = "".join(f"\n  reached from {sources.path(caller)}:{at}" for caller, at in callers)
-    return f"{sources.path(name)}:{number}: error: {message}\n  {line.strip()}{trail}{advice}"
+    trail = "".join(f"\n  reached from {sources.path(caller) or caller}:{at}" for caller, at in callers)
+    return f"{sources.path(name) or name}:{number}: error: {message}\n  {line.strip()}{trail}{advice}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opspec.codegen import documents
+from opspec.codegen.lowering.plan import KernelPlan
 from opspec.errors import CompileError
 from opspec.templates import ROOT
 
@@ -24,14 +25,19 @@ class Sources:
     _texts: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, template: str, folder: Path) -> "Sources":
+    def of(cls, kernel: KernelPlan, folder: Path) -> "Sources":
+        """`folder` is the op's."""
+        template, include = kernel.template, tuple(folder / name for name in kernel.include)
+        if missing := [str(path) for path in include if not path.is_dir()]:
+            raise CompileError(f"{template}: include names {missing[0]}, which is not a folder.")
+        if kernel.source is not None:
+            return cls((folder, *include, ROOT), template, include, {template: kernel.source})
+        if (path := cls((folder, ROOT), template).path(template)) is None:
+            raise CompileError(f"The file {template} is not in {folder}, nor among opspec's own.")
         if Path(template).is_absolute():  # no absolute path may reach the binary or its cache key
-            return cls((Path(template).parent, folder, ROOT), Path(template).name)
-        path = cls((folder, ROOT), template).path(template)
-        if path is None:
-            raise CompileError(f"The template {template} is not in {folder}, nor among opspec's own.")
+            return cls((path.parent, folder, *include, ROOT), path.name, include)
         beside = () if path.parent in (folder, ROOT) else (path.parent,)
-        return cls((folder, *beside, ROOT), template)
+        return cls((folder, *beside, *include, ROOT), template, include)
 
     def path(self, name: str) -> Path | None:
         folders, name = (self.include, name[1:-1]) if name.startswith("<") else (self.folders, name)

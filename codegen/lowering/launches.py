@@ -8,6 +8,7 @@ from opspec.codegen.lowering.arithmetic import all_of, any_of, negation, product
 from opspec.codegen.lowering.layouts import ALIGNMENT, ITEM, Layouts, copied, is_empty
 from opspec.codegen.lowering.limits import check_launch
 from opspec.codegen.lowering.plan import LIST_CAPACITY, KernelPlan, MapLayout, Parameter, Plan
+from opspec.codegen.lowering.scalars import converted_scalar, lower_scalars
 from opspec.codegen.lowering.steps import (
     LIST_BYTES,
     MAP_BYTES,
@@ -25,16 +26,18 @@ from opspec.codegen.lowering.steps import (
     Map,
     Packed,
     Pass,
+    ReadScalar,
     ReadSeed,
     Repeat,
     Require,
     Reserve,
     Role,
+    Slots,
     Step,
 )
 from opspec.spec.arguments import Seed
-from opspec.spec.expr import Node, Size, Symbol, ceil_div, maximum, minimum, show, substitute, where
-from opspec.spec.formats import Format, u8
+from opspec.spec.expr import Node, Size, Symbol, ceil_div, evaluate, maximum, minimum, show, substitute, where
+from opspec.spec.formats import Format, i64, u8
 
 WORKSPACE = Layout(Symbol("call.workspace"), (Symbol("call.workspace_bytes"),), (1,), u8)
 LAUNCHED = Symbol("call.launched")  # whether any kernel's grid has a block
@@ -50,6 +53,7 @@ class Launches:
         self._values: dict[str, Symbol] = {}  # the operands that `checks` computes, by their text
         self._offsets: dict[str, Size] = {}
         self._launches: list[Step] = []
+        self.conversions: dict[str, ReadScalar] = {}  # of scalars to the formats of a user's parameters
         self.checks: list[Step] = [Let(LAUNCHED.name, False)]
         for index, kernel in enumerate(plan.kernels):
             self._lower_kernel(index, kernel)
@@ -139,6 +143,8 @@ class Launches:
 
     def _parameter(self, parameter: Parameter, when: Size, first: Size, count: Size) -> Packed:
         name = parameter.name
+        if parameter.kind == "packed":
+            return Packed(parameter.count, tuple((at, self._field(field, when)) for at, field in parameter.fields))
         field: Field | None = Bytes(name)
         if parameter.kind == "pointer":
             size, field = 8, Integer(self._passed(name))
@@ -154,6 +160,29 @@ class Launches:
         else:
             size = SEED_BYTES
         return Packed(size, () if field is None else ((0, field),))
+
+    def _field(self, field: Parameter, when: Size) -> Field:
+        """Part of a parameter of the user's own function. A value that its type cannot hold refuses the call."""
+        if field.map is not None:
+            return self._map(field.map, when)
+        if (format := field.format) is None:
+            return Integer(self._passed(field.name))
+        if field.kind == "scalar":
+            step = converted_scalar(self.signature, field.name, format)
+            if any(read.slot == field.name and read.format is format for read in lower_scalars(self.signature)):
+                return Bytes(field.name)
+            if self.conversions.setdefault(step.slot, step) is step:
+                self.checks.append(step)
+            return Bytes(step.slot)
+        value = self._value(field.size != 0 if format.kind == "bool" else field.size, when)
+        if format.kind in ("int", "uint") and format is not i64:
+            fits = all_of([value >= int(format.min), value <= min(int(format.max), 2**63 - 1)])
+
+            def message(slots: Slots) -> str:
+                return f"{field.name} is {evaluate(value, slots)}, but {field.c_type} is {format}, and cannot hold it."
+
+            self.checks.append(Require(any_of([negation(when), fits]), "BAD_SIZE", message))
+        return Integer(value, format)
 
     def _passed(self, name: str) -> Size:
         """An absent input, and scratch that never has elements, are null pointers."""

@@ -3,7 +3,7 @@
 Its expressions mention only dynamic Dims, strides, addresses and SM_COUNT.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -37,15 +37,55 @@ class MapLayout:
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """One parameter of a kernel. A size or a map carries its own value; the rest take theirs from the call by name."""
+    """One parameter of a kernel. A size or a map carries its own value; the rest take theirs from the call by name.
+
+    A function of the user's has only `packed` ones: `count` bytes, which are zero apart from the `fields`.
+    """
 
     name: str
-    kind: Literal["pointer", "list", "size", "scalar", "seed", "map"]
+    kind: Literal["pointer", "list", "size", "scalar", "seed", "map", "packed"]
     c_type: str
-    format: Format | None = None  # of a scalar
+    format: Format | None = None  # of a scalar; as a field, also of a size
     count: int = 1  # the numbers in a scalar
     size: Size = 0
     map: MapLayout | None = None
+    fields: tuple[tuple[int, "Parameter"], ...] = ()  # each with its offset
+
+
+class Passed(NamedTuple):
+    """What goes into the parameter at `position`, or into its `member`. None leaves it zero."""
+
+    position: int
+    member: str
+    value: Parameter | float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A `__global__` function of the user's, as a C++ expression, and what is passed for its `count` parameters."""
+
+    name: str
+    count: int
+    leaves: tuple[Passed, ...]
+
+
+class CType(NamedTuple):
+    """A parameter or a member of one. `number` is the format that it is, points to or has `items` of, if it is ours."""
+
+    offset: int
+    size: int
+    form: str  # value, pointer or items
+    number: str | None
+
+
+class Signature(NamedTuple):
+    """What the compiler found for a kernel's `entry` and its `shared_type`."""
+
+    symbol: str
+    declarations: Sequence[str]  # each parameter as it is written, or "" if that was not found
+    sizes: Sequence[int]
+    types: Sequence[CType]  # one for each leaf
+    shared: int = 0
 
 
 class Attributes(NamedTuple):
@@ -70,6 +110,21 @@ class KernelPlan:
     switches: Mapping[str, int]  # inside the kernel, where they cannot clash with a function such as `round`
     texts: Mapping[str, str]  # for Jinja only
     attributes: Attributes = field(default_factory=Attributes)
+    entry: Entry | None = None  # if so, `symbol` and `parameters` are not final: see entry.py
+    source: str | None = None
+    include: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    shared_type: str | None = None  # if so, `shared` is not final: it becomes the size of this C++ type
+
+    @property
+    def relative_include(self) -> list[str]:
+        """An absolute folder differs from machine to machine, so only the headers found in it tell builds apart."""
+        return [folder for folder in self.include if not folder.startswith("/")]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the file is CUDA as it stands, with no Jinja and no prelude."""
+        return self.entry is not None and not self.template.endswith(".j2")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Which numbers a scalar argument accepts."""
 
+import dataclasses
 import functools
 import math
 import sys
@@ -10,7 +11,7 @@ from opspec.codegen.lowering.choices import format_of
 from opspec.codegen.lowering.signature import Signature
 from opspec.codegen.lowering.steps import ReadScalar
 from opspec.spec.arguments import Scalar
-from opspec.spec.formats import Format
+from opspec.spec.formats import Format, f64
 
 
 def lower_scalars(signature: Signature) -> list[ReadScalar]:
@@ -38,6 +39,16 @@ def read_scalar(name: str, kind: Scalar, format: Format) -> ReadScalar:
         low = max(low, _next_up(format.round(kind.above).item(), format))
     high = math.inf if kind.max is None else format.round(kind.max).item()
     return ReadScalar(name, name, kind, format, largest, (low, high))
+
+
+def converted_scalar(signature: Signature, name: str, format: Format) -> ReadScalar:
+    """Read a scalar again for a parameter of another format, which must hold it. Its own bounds are checked already."""
+    kind = signature.op.inputs[name]
+    assert isinstance(kind, Scalar)
+    declared = format_of(kind.dtype, signature.choices)
+    unbounded = dataclasses.replace(kind, min=None, max=None, above=None)
+    through = declared if declared.kind == "float" and declared is not f64 else None
+    return dataclasses.replace(read_scalar(name, unbounded, format), slot=f"{name}.as_{format}", through=through)
 
 
 def _next_up(value: float, format: Format) -> float:

@@ -1,11 +1,13 @@
 """From a declaration and its choices to plans."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.lowering.choices import Choices, facts, format_of
+from opspec.codegen.lowering.entry import entry_of, options_of, with_choices
 from opspec.codegen.lowering.plan import LIST_CAPACITY, Attributes, KernelPlan, MapLayout, Parameter, Plan, Scratch
 from opspec.errors import CompileError
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
@@ -111,7 +113,7 @@ def _kernel_plan(
     if kernel.min_blocks is not None:
         bounds = [*(bounds or [1024]), evaluate(kernel.min_blocks, known)]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.template.split("/")[-1].split(".")[0])
-    return KernelPlan(
+    plan = KernelPlan(
         symbol=f"{op.name}_kernel" if len(variant.kernels) == 1 else f"{op.name}_{index}_{stem}",
         template=kernel.template,
         parameters=(
@@ -134,7 +136,17 @@ def _kernel_plan(
         },
         texts={name: value for name, value in defined.items() if isinstance(value, str)},
         attributes=_attributes(op, kernel, known),
+        source=kernel.source,
+        include=kernel.include,
+        shared_type=kernel.shared_type,
     )
+    if kernel.entry is not None:
+        arrays = {**op.tensors, **op.outputs, **variant.scratch}
+        formats = {name: format_of(tensor.dtype, choices) for name, tensor in arrays.items()}
+        plan = dataclasses.replace(plan, entry=entry_of(kernel, plan, known, formats))
+    if plan.is_plain and plan.shared_type:
+        plan = dataclasses.replace(plan, shared_type=with_choices(plan.shared_type, plan))
+    return dataclasses.replace(plan, options=options_of(kernel, plan)) if kernel.options else plan
 
 
 def _c_type(dtype: Format | DType) -> str:

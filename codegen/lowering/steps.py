@@ -47,6 +47,7 @@ class ReadScalar:
     """Round a number, or a tuple of them, to `format`, and keep its bytes under `slot`.
 
     A finite number beyond `largest` is refused. So is one that rounds to outside `limits`, if there are any.
+    With `through`, a number is first rounded to that format.
     """
 
     slot: str
@@ -55,6 +56,7 @@ class ReadScalar:
     format: Format
     largest: float
     limits: tuple[float, float] | None
+    through: Format | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +165,8 @@ class Pass:
 
 @dataclass(frozen=True, eq=False)
 class Integer:
+    """A whole number, which is passed in `format`. That can be f32 or f64 too."""
+
     value: Size
     format: Format = i64
 

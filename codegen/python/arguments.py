@@ -170,7 +170,7 @@ class Arguments:
         constant, format, count = self.printer.constant, step.format, step.kind.count
         argument, value = self.variables[step.argument], self.printer.variable("n")
         convert = f"{constant(functools.partial(self.services.scalar, step))}({argument})"
-        if format.name not in STRUCT_CODES:
+        if format.name not in STRUCT_CODES or step.through:
             self.packed[step.slot] = (f"{(count or 1) * format.size}s", value)
             return [f"{value} = {convert}.tobytes()"]
         low, high = step.limits or (-math.inf, math.inf)

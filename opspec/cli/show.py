@@ -70,7 +70,13 @@ def _report(op: Declaration, plan: Plan) -> dict[str, Any]:
         warnings = [line for line in binary.log.splitlines() if "warning" in line or "Performance Loss" in line]
         measured = {figure: getattr(binary, figure) for figure in figures}
         kernels.append(
-            {"symbol": kernel.symbol, "template": kernel.template, **measured, "warnings": warnings, **listings}
+            {
+                "symbol": binary.symbol or kernel.symbol,
+                "template": kernel.template,
+                **measured,
+                "warnings": warnings,
+                **listings,
+            }
         )
     return summary(op) | {"specialisation": str(plan), "kernels": kernels}
 

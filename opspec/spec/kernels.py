@@ -1,5 +1,6 @@
 """What an op launches: kernels, and the variants that group them."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from opspec.errors import SpecError
 from opspec.spec.arguments import Tensor
-from opspec.spec.expr import Size, as_size
+from opspec.spec.entry import Arg, Leaf, check_option, leaves_of
+from opspec.spec.expr import Expr, Size, as_size
 from opspec.spec.symbols import Param
 
 MAX_THREADS = 1024
@@ -53,9 +55,12 @@ class TensorMap:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Kernel:
-    """One launch of a template, found beside the file that declares the op.
+    """One launch of a template or a CUDA file, found beside the file that declares the op.
 
-    shared: bytes of dynamic shared memory.
+    entry: the `__global__` function to launch, as `ns::scale<T, BLOCK_DIM>`. The file is then plain CUDA, unless its
+        name ends in `.j2`. args: what its parameters get, in order: names, sizes, numbers, None, dicts for structs.
+    source: the text, in place of a file. include: folders of headers. options: more options for NVRTC.
+    shared: bytes of dynamic shared memory, or the name of a C++ type whose size that is.
     min_blocks: how many blocks should fit on a multiprocessor, which caps registers.
     define: more names for the template. One that depends only on compile-time values is a `constexpr` and a Jinja
         variable, a string is a Jinja variable, and any other is an `int64_t` argument.
@@ -69,28 +74,46 @@ class Kernel:
     grid: tuple[Size, ...]
     block: tuple[Size, ...]
     shared: Size
+    shared_type: str | None
     min_blocks: Size | None
     define: Mapping[str, Size | str]
     maps: Mapping[str, TensorMap]
     cluster: tuple[Size, ...]
     cooperative: bool
     pdl: bool
+    entry: str | None
+    arity: int  # the items of `args`
+    leaves: tuple[Leaf, ...]  # the values in them
+    source: str | None
+    include: tuple[str, ...]
+    options: tuple[str, ...]
 
     def __init__(
         self,
-        template: str | os.PathLike[str],
+        template: str | os.PathLike[str] | None = None,
         *,
         grid: Size | Sequence[Size],
         block: Size | Sequence[Size],
-        shared: Size = 0,
+        shared: Size | str = 0,
         min_blocks: Size | None = None,
         define: Mapping[str, Size | str] | None = None,
         maps: Mapping[str, TensorMap] | None = None,
         cluster: Size | Sequence[Size] = 1,
         cooperative: bool = False,
         pdl: bool = False,
+        entry: str | None = None,
+        args: Sequence[Arg] | None = None,
+        source: str | None = None,
+        include: Sequence[str | os.PathLike[str]] = (),
+        options: Sequence[str] = (),
     ) -> None:
-        object.__setattr__(self, "template", os.fspath(template))
+        self._set_code(template, source, entry, include, options)
+        if (entry is None) != (args is None):
+            raise SpecError(f"Kernel {self.template}: entry names a function and args fills its parameters: give both.")
+        if entry is not None and min_blocks is not None:
+            raise SpecError(f"Kernel {self.template}: with entry, put min_blocks in the function's __launch_bounds__.")
+        object.__setattr__(self, "leaves", leaves_of(() if args is None else args))
+        object.__setattr__(self, "arity", len(args or ()))
         for name, sizes in (("grid", _sizes(grid)), ("block", _sizes(block)), ("cluster", _sizes(cluster))):
             if not 1 <= len(sizes) <= 3:
                 raise SpecError(f"Kernel {self.template}: {name} takes one to three sizes, got {len(sizes)}.")
@@ -107,12 +130,39 @@ class Kernel:
             object.__setattr__(self, name, value)
         if not isinstance(maps, Mapping | None) or not all(isinstance(m, TensorMap) for m in (maps or {}).values()):
             raise SpecError(f"Kernel {self.template}: maps must be a dict from names to TensorMaps, got {maps!r}.")
-        object.__setattr__(self, "shared", as_size(shared))
+        object.__setattr__(self, "shared", 0 if isinstance(shared, str) else as_size(shared))
+        object.__setattr__(self, "shared_type", shared if isinstance(shared, str) else None)
+        if isinstance(shared, str) and not (shared.strip() and shared.isprintable()):
+            raise SpecError(f"Kernel {self.template}: shared must be a size or a C++ type, got {shared!r}.")
         object.__setattr__(self, "min_blocks", None if min_blocks is None else as_size(min_blocks))
         object.__setattr__(self, "define", _definitions(define or {}))
         object.__setattr__(self, "maps", dict(maps or {}))
 
+    def _set_code(
+        self,
+        template: str | os.PathLike[str] | None,
+        source: str | None,
+        entry: str | None,
+        include: Sequence[str | os.PathLike[str]],
+        options: Sequence[str],
+    ) -> None:
+        if not isinstance(source, str | None) or (template is None) == (source is None):
+            raise SpecError("A Kernel takes either the name of a file, or its text as source=.")
+        if template is None:  # a name for error messages, which tells an op's kernels apart
+            template = f"source-{hashlib.sha256(ascii(source).encode()).hexdigest()[:6]}.cu{'' if entry else '.j2'}"
+        if entry is not None and not (isinstance(entry, str) and entry.strip() and entry.isprintable()):
+            raise SpecError(f"Kernel {template}: entry must be the name of a __global__ function, got {entry!r}.")
+        for name, items, kind in (("include", include, str | os.PathLike), ("options", options, str)):
+            if not isinstance(items, tuple | list) or not all(isinstance(item, kind) for item in items):
+                raise SpecError(f"Kernel {template}: {name} must be a tuple of strings, got {items!r}.")
+            object.__setattr__(self, name, tuple(map(os.fspath, items)))
+        for option in options:
+            check_option(option)
+        for name, value in (("template", os.fspath(template)), ("source", source), ("entry", entry)):
+            object.__setattr__(self, name, value)
+
     def expressions(self) -> Iterator[Size]:
+        yield from (leaf.value for leaf in self.leaves if isinstance(leaf.value, Expr))
         yield from (*self.grid, *self.block, self.shared, 0 if self.min_blocks is None else self.min_blocks)
         yield from self.cluster
         yield from (value for value in self.define.values() if not isinstance(value, str))

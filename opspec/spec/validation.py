@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from opspec.errors import SpecError
 from opspec.spec.accuracy import Predicate
-from opspec.spec.arguments import Flag, Scalar, Tensor, TensorList
+from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.callbacks import check_names
 from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Expr, Size, symbols
@@ -173,6 +173,7 @@ def _check_variants(op: Declaration) -> None:
         for kernel in variant.kernels:
             _check_namespace(op, variant, kernel)
             _check_kernel(op, variant, kernel)
+            _check_args(op, variant, kernel)
     if sum(variant.cost is not None for variant in op.variants) == 1:
         raise SpecError("only one variant has a cost, so there is nothing to compare it with.")
     if op.variants[-1].when is not True or op.variants[-1].prefer is not True:
@@ -200,6 +201,20 @@ def _check_namespace(op: Declaration, variant: Variant, kernel: Kernel) -> None:
         if name in seen:
             raise SpecError(f"the name {name} is used twice; arguments, Dims, Params and DTypes share one namespace.")
         seen.add(name)
+
+
+def _check_args(op: Declaration, variant: Variant, kernel: Kernel) -> None:
+    texts = [name for name, value in {**variant.define, **kernel.define}.items() if isinstance(value, str)]
+    others = {*texts, *op.dtypes, *(name for name, kind in op.inputs.items() if isinstance(kind, DType))}
+    names = [name for name in _names_in_scope(op, variant, kernel) if name not in others]
+    for leaf in kernel.leaves:
+        if isinstance(leaf.value, str) and leaf.value not in names:
+            raise SpecError(f"{kernel.entry}: {leaf} is {leaf.value!r}, expected one of: {', '.join(names)}.")
+        if isinstance(leaf.value, str) and isinstance(kind := op.inputs.get(leaf.value), TensorList | Seed):
+            advice = "a Scalar(u64)" if isinstance(kind, Seed) else "a Tensor"
+            raise SpecError(
+                f"{kernel.entry}: only a template can take a {type(kind).__name__}. Make {leaf.value} {advice}."
+            )
 
 
 def _check_kernel(op: Declaration, variant: Variant, kernel: Kernel) -> None:

@@ -25,7 +25,7 @@ def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
     """The template lines that Jinja puts into the plan's CUDA."""
     from opspec.codegen.cuda.render import render
 
-    return {line for kernel in plan.kernels for line in render(kernel, Sources.of(kernel.template, op.folder)).origins}
+    return {line for kernel in plan.kernels for line in render(kernel, Sources.of(kernel, op.folder)).origins}
 
 
 class Coverage:
@@ -53,8 +53,6 @@ class Coverage:
 
     def _statements(self, program: Program, files: Iterable[str]) -> Iterator[Line]:
         for file in files:
-            texts = (
-                Sources.of(kernel.template, self._ops[program].folder).text(file) for kernel in program.plan.kernels
-            )
+            texts = (Sources.of(kernel, self._ops[program].folder).text(file) for kernel in program.plan.kernels)
             lines = [] if file.startswith("lib/") else code_lines(next(filter(None, texts), ""))
             yield from ((file, number) for number, line in enumerate(lines, 1) if line.rstrip().endswith(";"))

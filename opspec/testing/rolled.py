@@ -30,7 +30,7 @@ def _module(program: Program, index: int, folder: Path) -> sim.Module:
     loaded = _modules.setdefault(program, {})
     if index not in loaded:
         kernel = program.plan.kernels[index]
-        sources = Sources.of(kernel.template, folder)
+        sources = Sources.of(kernel, folder)
         binary = build(kernel, program.plan.arch, sources, lambda text: _KEEP_ROLLED + _UNROLL.sub("", text)).binary
         loaded[index] = sim.load(binary.ptx, locals_are_registers=True)
     return loaded[index]
@@ -67,7 +67,7 @@ class _Session:
 
     def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         module = _module(program, launch.kernel, self.backend.folder)
-        symbol = program.plan.kernels[launch.kernel].symbol
+        symbol = program.launchable.kernels[launch.kernel].symbol
         sim.launch(
             module, symbol, launch.grid, launch.block, launch.shared, parameters, self.memory, **launch.attributes
         )

@@ -158,7 +158,7 @@ class _SimulatorSession:
     def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         from opspec.runtime import sim
 
-        module, symbol = simulated_module(program, launch.kernel), program.plan.kernels[launch.kernel].symbol
+        module, symbol = simulated_module(program, launch.kernel), program.launchable.kernels[launch.kernel].symbol
         geometry = launch.grid, launch.block, launch.shared
         sim.launch(module, symbol, *geometry, parameters, self.memory, self.schedule, **launch.attributes)
 

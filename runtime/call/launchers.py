@@ -78,7 +78,7 @@ class Launchers:
         if self._known.get(key) not in self._latest[0]:
             specialise = Specialiser({"SM_COUNT": planned.target.sm_count}, assumed)
             services = _Services(planned.target, program)
-            launcher = emit(state.program, program.plan, guards, specialise, snippets, services, types)
+            launcher = emit(state.program, program.launchable, guards, specialise, snippets, services, types)
             self._promote(launcher)
             self._known = {k: kept for k, kept in [*self._known.items(), (key, launcher)] if kept in self._latest[0]}
 

@@ -46,7 +46,7 @@ class Planned:
         self.state.slots["SM_COUNT"] = target.sm_count
         self.selection = selector.select(match_of(checked).choices, target.arch, self.state.slots)
         self.program = program = self.selection.program
-        self.steps = checked.program.for_plan(program.plan)
+        self.steps = checked.program.for_plan(program.launchable)
         self.state.ask = lambda *question: target.ask(program, *question)
         self.state.run(self.steps.checks)
         if self.launches:

@@ -12,6 +12,7 @@ from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.bundle.reader import Bundle
 from opspec.codegen.cuda.nvrtc import Binary
 from opspec.codegen.lowering.choices import Choices, describe, facts
+from opspec.codegen.lowering.entry import bound_plan
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import candidates, plans, preference
 from opspec.codegen.origin import build_command
@@ -31,6 +32,13 @@ class Program:
     def binaries(self) -> tuple[Binary, ...]:
         """One for each kernel, fetched or compiled on first use."""
         return self.fetch()
+
+    @cached_property
+    def launchable(self) -> Plan:
+        """The plan with each kernel's symbol and parameters. An `entry` or a shared type takes a compile."""
+        if not any(kernel.entry or kernel.shared_type for kernel in self.plan.kernels):
+            return self.plan
+        return bound_plan(self.plan, [binary.signature for binary in self.binaries])
 
     @property
     def is_compiled(self) -> bool:

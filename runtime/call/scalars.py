@@ -71,7 +71,7 @@ def _rounded(name: str, value: object, step: ReadScalar) -> np.ndarray:
         number = _number(name, value)
         if step.largest < abs(number) != math.inf:
             raise ArgumentError(f"{name} is {value!r}, which overflows {format} (at most {format.max:.6g}).")
-        result = format.round(float(number))
+        result = format.round(float(number if step.through is None else step.through.round(float(number))))
     else:
         result = np.array(integer(name, value, format), format.numpy)
     if step.limits is not None and not step.limits[0] <= result.item() <= step.limits[1]:

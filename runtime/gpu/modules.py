@@ -18,7 +18,7 @@ from opspec.runtime.gpu.packet import LoadedKernel, Packet
 
 def kernel_of(device: Device, program: Program, index: int) -> LoadedKernel:
     """A program for an older architecture is loaded as PTX, which the driver compiles for this GPU."""
-    binary, plan = program.binaries[index], program.plan.kernels[index]
+    binary, plan = program.binaries[index], program.launchable.kernels[index]
     image = binary.cubin if serves(program.plan.arch, device.arch) else binary.ptx
     handle = load(device, image, plan.symbol, not isinstance(plan.shared, int) or plan.shared > 0)
     return LoadedKernel(device, plan.symbol, handle, plan.attributes)

@@ -24,7 +24,7 @@ class Kernels:
     def add(self, plans: Iterable[Plan], folder: Path) -> None:
         for plan in plans:
             for kernel in plan.kernels:
-                self._keys[kernel] = key = compiler.build_key(kernel, plan.arch, Sources.of(kernel.template, folder))
+                self._keys[kernel] = key = compiler.build_key(kernel, plan.arch, Sources.of(kernel, folder))
                 self._jobs.setdefault(key, (plan, kernel, folder))
 
     def build(self, threads: int, advance: Callable[[], object] = lambda: None) -> dict[KernelPlan, Build]:

@@ -1,6 +1,7 @@
 """Compiled kernels on disk: one checksummed file each, written whole or not at all. No locks, so nothing can hang."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from opspec.codegen.cuda.compiler import Build
 from opspec.codegen.cuda.nvrtc import Binary
+from opspec.codegen.lowering.plan import CType, Signature
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.part")
@@ -52,7 +54,12 @@ class DiskCache:
         line, _, cubin = body.partition(b"\n")
         try:
             header = json.loads(line)
-            return header["label"], Build(Binary(cubin, header["ptx"], header["log"]), header["files"])
+            binary = Binary(cubin, header["ptx"], header["log"])
+            if header["signature"]:
+                symbol, declarations, sizes, types, shared = header["signature"]
+                signature = Signature(symbol, declarations, sizes, [CType(*row) for row in types], shared)
+                binary = dataclasses.replace(binary, symbol=symbol, signature=signature)
+            return header["label"], Build(binary, header["files"])
         except (ValueError, KeyError, TypeError):  # written by another version
             return None
 
@@ -66,7 +73,7 @@ class DiskCache:
     def write(self, key: str, label: str, build: Build) -> None:
         """A failure costs only a later compile, so it warns once and goes on."""
         header = {"label": label, "files": build.files, "ptx": build.binary.ptx, "log": build.binary.log}
-        body = json.dumps(header).encode() + b"\n" + build.binary.cubin
+        body = json.dumps(header | {"signature": build.binary.signature}).encode() + b"\n" + build.binary.cubin
         unfinished = self.folder / f"{os.urandom(16).hex()}.part"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

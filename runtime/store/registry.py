@@ -11,6 +11,7 @@ from opspec.codegen.cuda import compiler
 from opspec.codegen.cuda.compiler import Build
 from opspec.codegen.cuda.nvrtc import Binary
 from opspec.codegen.cuda.sources import Sources
+from opspec.codegen.lowering.entry import bound
 from opspec.codegen.lowering.plan import KernelPlan, Plan
 from opspec.errors import CompileError
 from opspec.runtime import settings
@@ -31,7 +32,7 @@ class Registry:
         return self.build(plan, kernel, folder, settings.may_compile()).binary
 
     def build(self, plan: Plan, kernel: KernelPlan, folder: Path, may_compile: bool) -> Build:
-        sources = Sources.of(kernel.template, folder)
+        sources = Sources.of(kernel, folder)
         key = compiler.build_key(kernel, plan.arch, sources)
         with self._key_locks[int(key[:4], 16) % len(self._key_locks)]:
             build = self._builds.get(key)
@@ -42,12 +43,16 @@ class Registry:
                 self._builds.move_to_end(key)
                 if len(self._builds) > _KEPT_IN_MEMORY:
                     self._builds.popitem(last=False)
+        try:
+            bound(kernel, build.binary.signature)  # one binary serves any `args`, so they are checked each time
+        except CompileError as error:
+            raise CompileError(f"{plan} does not fit {kernel.template}.\n{error}") from None
         return build
 
     def _load_or_compile(self, key: str, plan: Plan, kernel: KernelPlan, folder: Path, may_compile: bool) -> Build:
         label = f"{plan}, {Path(kernel.template).name}"
         stored = self.disk.read(key)
-        if stored is not None and stored[1].is_current(Sources.of(kernel.template, folder)):
+        if stored is not None and stored[1].is_current(Sources.of(kernel, folder)):
             self.disk.touch(key)
             settings.logger().debug("loaded %s from the cache", label)
             return stored[1]
@@ -58,7 +63,7 @@ class Registry:
             raise CompileError(f"{label} has to be compiled ({cause}), which OPSPEC_JIT=0 forbids.")
         started = time.perf_counter()
         try:
-            build = compiler.build(kernel, plan.arch, Sources.of(kernel.template, folder))
+            build = compiler.build(kernel, plan.arch, Sources.of(kernel, folder))
         except CompileError as error:
             raise CompileError(f"{plan} did not compile.\n{error}") from None
         self.compiles += 1

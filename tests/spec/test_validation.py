@@ -80,7 +80,7 @@ def launching(**options):
         (lambda: variants(Variant("a", [KERNEL], when=aligned("z", 16)), Variant("b", [KERNEL])), r"aligned\('z'\)"),
         (lambda: launching(grid=lambda n: n), "Expected an integer or an expression"),
         (lambda: launching(grid=(1, 1, 1, 1)), "one to three sizes"),
-        (lambda: launching(min_blocks=N), "compiled in, but N is not"),
+        (lambda: launching(min_blocks=N), "compiled in, not N"),
         (lambda: launching(maps={"m": TensorMap("z", box=[8])}), "not one of the op's arrays"),
         (lambda: launching(block=(32, 64)), "a block has 1 to 1024 threads"),
         (lambda: launching(define={"LANE": N & 31}), "join conditions, but `31` is a number"),
@@ -106,7 +106,7 @@ def test_a_fault_is_named_when_it_is_declared(fault, words):
 
 
 def test_no_macro_of_the_prelude_can_name_an_argument():
-    macros = re.findall(r"^#define (\w+) ", (files("opspec.templates") / "lib/prelude.cuh").read_text(), re.MULTILINE)
+    macros = re.findall(r"^#define (\w+) ", (files("opspec.templates") / "lib/constants.cuh").read_text(), re.MULTILINE)
     assert "NAN" in macros
     for name in macros:
         with pytest.raises(SpecError, match=f"{name} is reserved"):

@@ -13,6 +13,12 @@ static int pack_field(call *c, const int **code, unsigned char *parameter) {
   if (kind == MAP) return *code = operands, pack_map(c, code, packed);
   if (kind == SCALAR) return *code = operands + 1, pack_scalar(c, &SCALARS[operands[0]], packed);
   const int64_t number = value(c, operands[1]);
+  if (kind == REAL) {
+    uint64_t bits;
+    rounded((double)number, &FORMATS[operands[0]], &bits);
+    memcpy(packed, &bits, (size_t)FORMATS[operands[0]].size);
+    return *code = operands + 2, OPSPEC_OK;
+  }
   memcpy(packed, &number, kind == INTEGER ? (size_t)operands[0] : 8);
   if (kind == ITEMS) { /* the first's place, a stride of 0, and the pointers */
     const int64_t *items = (const int64_t *)(intptr_t)value(c, operands[0]), count = value(c, operands[2]);

@@ -138,10 +138,10 @@ static int pack_scalar(const call *c, const scalar *s, unsigned char *packed) {
                          : s->passed_as == OPSPEC_F64 ? ((const double *)passed)[i]
                          : s->passed_as == OPSPEC_I64 ? (double)((const int64_t *)passed)[i]
                                                       : (double)((const uint64_t *)passed)[i];
-    const double x = rounded(given, f, &bits);
+    const double x = rounded(rounded(given, &FORMATS[s->through], &bits), f, &bits);
     if (isfinite(given) && (given < -s->largest || given > s->largest)) return OPSPEC_BAD_SCALAR;
     if (s->has_limits && !(x >= s->low && x <= s->high)) return OPSPEC_BAD_SCALAR;
-    if (s->passed_as == OPSPEC_I64 || s->passed_as == OPSPEC_U64) {
+    if (!f->is_float && (s->passed_as == OPSPEC_I64 || s->passed_as == OPSPEC_U64)) {
       bits = ((const uint64_t *)passed)[i];
     } else if (!f->is_float) {
       if (!fits(x) || x != (double)(int64_t)x) return OPSPEC_BAD_SCALAR;
