@@ -127,7 +127,10 @@ def compile_cuda(
     options = [f"-arch={arch}", *OPTIONS, *more]
     if any(re.match("--?std=", option) for option in more):
         options.remove("-std=c++17")
-    if any(name not in files for text in (source, *files.values()) for name in _INCLUDE.findall(text)):
+    included = {name for text in (source, *files.values()) for name in _INCLUDE.findall(text)}
+    if any(name.startswith("cub/") for name in included):
+        options.append("--pre-include=type_traits")  # parts of CUB use std:: without including it under NVRTC
+    if included - files.keys():
         files = {**headers.stand_ins(), **files}
         options += [f"-I{folder}" for folder in header_folders()]
         options.append("--diag-suppress=1444")  # CUDA 12's headers use types that NVRTC 13 calls deprecated

@@ -35,6 +35,13 @@ def test_all_the_headers_work_together_without_a_warning(tmp_path, order):
         assert "warning" not in nvrtc.compile_cuda(op.source(X, arch="sm_80"), "sm_80").log
 
 
+def test_one_of_cubs_headers_is_enough():
+    scan = "using Scan = cub::BlockScan<int, 100>; __shared__ Scan::TempStorage s; Scan(s).InclusiveSum(*x, *x);"
+    assert nvrtc.compile_cuda(
+        f"#include <cub/block/block_scan.cuh>\n__global__ void k(int* x) {{ {scan} }}", "sm_80"
+    ).ptx
+
+
 def test_nvrtc_13_takes_its_own_headers_only_if_all_are_there(tmp_path, monkeypatch):
     (tmp_path / "nvidia/cu13/include").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path)
