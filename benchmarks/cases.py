@@ -20,6 +20,7 @@ class Contest:
     flops: int = 0
     unit: Literal["f32", "tensor"] = "tensor"  # which of the GPU's arithmetic limits `flops` counts against
     facts: Mapping[str, float] = field(default_factory=dict)  # whatever else `check` measured, such as errors
+    calls: int = 1  # how often each function calls its op; times are given for one
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ def measure(case: Case) -> dict[str, Any]:
         times = timing.device_times(functions)
     else:
         times = (timing.host_times if case.clock == "host" else timing.wall_times)(functions)
+    times = {name: time / contest.calls for name, time in times.items()}
     return {
         "op": case.op,
         "case": case.label,
