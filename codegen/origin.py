@@ -15,11 +15,11 @@ def is_library(op: Declaration) -> bool:
 def target_of(op: Declaration) -> str:
     """What the commands call this op. A module of a package goes by name, since it may import its neighbours."""
     if is_library(op):
-        return op.name
+        return op.declared_name
     module = sys.modules.get(op.reference.__module__)
     if (spec := getattr(module, "__spec__", None)) and spec.parent:
-        return f"{spec.name}:{op.name}"
-    return f"{getattr(module, '__file__', None) or op.reference.__code__.co_filename}:{op.name}"
+        return f"{spec.name}:{op.declared_name}"
+    return f"{getattr(module, '__file__', None) or op.reference.__code__.co_filename}:{op.declared_name}"
 
 
 def build_command(op: Declaration, plan: Plan) -> str:

@@ -107,6 +107,7 @@ def save(path: Path, winner: Winner) -> None:
 
 
 def winners_for(op: Declaration, path: Path) -> list[Winner]:
+    op = op.written or op  # all of an op's forms share its tuning
     for winner in load(path):
         if _is_near_miss(winner, op):
             warnings.warn(f'{winner.place}: "{winner.op}" is no op. Did you mean "{op.name}"?', stacklevel=2)

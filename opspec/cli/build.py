@@ -26,6 +26,8 @@ from opspec.runtime import settings
 from opspec.runtime.store import records
 from opspec.runtime.store.building import Kernels
 from opspec.spec.declaration import Declaration
+from opspec.spec.forms import form_named
+from opspec.spec.gradients import saving
 from opspec.testing.targets import find
 
 MAX_KERNELS = 5000
@@ -48,6 +50,7 @@ def run(
     name: Annotated[str, typer.Option(help="The C library's name, and the prefix of its functions.")] = "opspec",
     jobs: Annotated[int | None, typer.Option(min=1, help="Compiles at once. The default is one for each core.")] = None,
     max_kernels: Annotated[int, typer.Option(min=1, help="Refuse to build more than this.")] = MAX_KERNELS,
+    backward: Annotated[bool, typer.Option(help="Also build what the targets' gradients need.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Compile ops into a bundle, and perhaps a C library. Needs no GPU or driver."""
@@ -55,9 +58,12 @@ def run(
     destination.check(out, export.file_names(name) if "c" in extras else ())
     if record and sets:
         raise ArgumentError("--from builds exactly what was recorded, so it takes no --set. Edit the record instead.")
-    contents, kernels = _gather(
-        _recorded(record, targets, archs) if record else _chosen(targets, archs, sets), max_kernels
-    )
+    if record and not backward:
+        raise ArgumentError("--from builds exactly what was recorded, so it takes no --no-backward.")
+    named = [] if record else [op._declaration for op in find(targets)]
+    implied = _for_gradients(named) if backward else []
+    parts = _recorded(record, targets, archs) if record else _chosen(named, implied, archs, sets)
+    contents, kernels = _gather(parts, max_kernels, implied)
     ops = list(dict.fromkeys(entry.op for entry in contents))
     if "c" in extras:
         export.check_names(name, ops)
@@ -102,11 +108,20 @@ def _missing_sizes(op: Declaration, narrowed: Narrowed) -> str:
     return " ".join(f"--set {name}={example_size(op, name)}" for name in unset_sizes(op, narrowed))
 
 
-def _chosen(targets: Sequence[str] | None, archs: list[str], sets: Sequence[str] | None) -> Iterator[Specialisation]:
+def _for_gradients(ops: list[Declaration]) -> list[Declaration]:
+    needed = (form for op in ops if op.backward for form in (saving(op), op.backward))
+    return [form for form in dict.fromkeys(needed) if form not in ops]
+
+
+def _chosen(
+    named: list[Declaration], implied: list[Declaration], archs: list[str], sets: Sequence[str] | None
+) -> Iterator[Specialisation]:
     if not archs:
         raise ArgumentError("Say which GPUs to build for, as with --arch sm_90a.")
-    ops = [op._declaration for op in find(targets)]
-    narrowings = list(zip(ops, narrow(ops, sets), strict=True))
+    narrowings = list(zip(named + implied, narrow(named + implied, sets), strict=True))
+    for op, narrowed in narrowings[len(named) :]:
+        for knob in (name for name in ("variant", *op.params) if not op.saved and narrowed.get(name) == []):
+            del narrowed[knob]  # it names a variant or a value that only the forward has
     if lines := [f"\n  {op.name}: {flags}" for op, narrowed in narrowings if (flags := _missing_sizes(op, narrowed))]:
         raise ArgumentError(f"A size that is compiled in has no value. Add these, with your own sizes:{''.join(lines)}")
     for op, narrowed in narrowings:
@@ -121,25 +136,30 @@ def _chosen(targets: Sequence[str] | None, archs: list[str], sets: Sequence[str]
 
 def _recorded(paths: Sequence[Path], targets: Sequence[str] | None, archs: list[str]) -> Iterator[Specialisation]:
     """An op among the targets stands in for the recorded one of its name, which may have moved."""
-    given = {op.__name__: op._declaration for op in find(targets)} if targets else {}
+    given = [op._declaration for op in find(targets)] if targets else []
     for path in (expanded("--from", path) for path in paths):
         if not path.is_file():
             raise ArgumentError(f"--from: there is no file {path}.")
         for entry in records.read(path):
             try:
-                yield from _of_record(entry, given.get(entry.op) or _locate(entry), archs)
+                yield from _of_record(entry, _form_among(given, entry.op) or _locate(entry), archs)
             except ArgumentError as error:
                 raise Error(f"{entry.place}: {error}") from None
 
 
+def _form_among(ops: list[Declaration], name: str) -> Declaration | None:
+    """A record names the form that ran, of an op or of its backward."""
+    return next(filter(None, (form_named(op, name) for op in ops + _for_gradients(ops))), None)
+
+
 def _locate(entry: records.Record) -> Declaration:
     try:
-        found = [op._declaration for op in find([entry.target]) if op.__name__ in (entry.op, current_name(entry.op))]
+        found = [op._declaration for op in find([entry.target])]
     except ArgumentError as error:
         raise ArgumentError(f"{error} If {entry.op} is yours, name its file or module as a target.") from None
-    if not found:
+    if not (op := _form_among(found, entry.op) or _form_among(found, current_name(entry.op))):
         raise ArgumentError(f"{entry.target} declares no op named {entry.op}.")
-    return found[0]
+    return op
 
 
 def _of_record(entry: records.Record, op: Declaration, archs: list[str]) -> Iterator[Specialisation]:
@@ -159,21 +179,24 @@ def _of_record(entry: records.Record, op: Declaration, archs: list[str]) -> Iter
         yield from parts
 
 
-def _gather(parts: Iterator[Specialisation], limit: int) -> tuple[list[Specialisation], Kernels]:
+def _gather(
+    parts: Iterator[Specialisation], limit: int, implied: list[Declaration]
+) -> tuple[list[Specialisation], Kernels]:
+    """What is `implied` does not count toward the limit, so a build still works when its op gains a backward."""
     kernels, kept, shares, ops = Kernels(), [], Counter[str](), dict[str, Declaration]()
     for part in parts:
         if ops.setdefault(part.op.name, part.op) is not part.op:
             raise ArgumentError(f"Two ops are named {part.op.name}, and a bundle finds an op by its name.")
         before = len(kernels)
         kernels.add(part.plans, part.op.folder)
-        shares[part.op.name] += len(kernels) - before
+        shares[part.op.name] += 0 if part.op in implied else len(kernels) - before
         kept.append(part)
-        if len(kernels) > limit + _COUNTED_BEYOND:
+        if shares.total() > limit + _COUNTED_BEYOND:
             break
     if not kept:
         raise ArgumentError("There is nothing to build with these settings.")
-    if len(kernels) > limit:
-        count = len(kernels) if len(kernels) <= limit + _COUNTED_BEYOND else f"more than {limit + _COUNTED_BEYOND}"
+    if (total := shares.total()) > limit:
+        count = total if total <= limit + _COUNTED_BEYOND else f"more than {limit + _COUNTED_BEYOND}"
         largest = ops[shares.most_common(1)[0][0]]
         names = ", ".join([*largest.dtypes, *largest.switches, "variant"])
         raise ArgumentError(
