@@ -1,6 +1,7 @@
 """Declare a GPU op above its NumPy reference, and get specialised CUDA, a launcher and a fuzzer."""
 
 from opspec.errors import ArgumentError, CompileError, DeviceError, Error, KernelFault, SpecError
+from opspec.interop.routing import register_torch_ops
 from opspec.operation import Operation, op
 from opspec.spec.accuracy import Exact, Predicate, Sensitivity, Within
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
@@ -61,6 +62,7 @@ __all__ = [
     "maximum",
     "minimum",
     "op",
+    "register_torch_ops",
     "stride",
     "u8",
     "u16",

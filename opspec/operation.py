@@ -115,7 +115,7 @@ class Operation(Generic[P]):
         """
         arguments = self._name_arguments(args, kwargs, self.__signature__)
         out, stream = arguments.pop(self._declaration.out_keyword), arguments.pop("stream")
-        routing.check_bindable(self.__name__, arguments, out)
+        routing.check_bindable(self._declaration, arguments, out)
         return self._runner.bind(arguments, out, stream)
 
     def specialize(self, **pins: Choice) -> "Operation[P]":

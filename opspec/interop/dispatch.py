@@ -1,6 +1,7 @@
-"""Send a call to the framework that has to see it, or else straight to the runtime."""
+"""Send a call that no launcher took to the framework that has to see it, or else straight to the runtime."""
 
 import functools
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,18 @@ from opspec.interop import routing
 from opspec.runtime.call.runner import Runner, as_result, as_tuple
 
 
+@functools.cache
+def _module(name: str) -> Any:
+    """These import their framework. An import statement on every call would cost a microsecond."""
+    return importlib.import_module(f"opspec.interop.{name}")
+
+
 def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
     op = runner.op
-    if routing.has_jax_arrays(arguments, out):
+    arrays = routing.arrays_of(op, arguments, out)
+    tensors = routing.torch_tensors(arrays)
+    is_all_torch = tensors and len(tensors) == len(arrays)
+    if not is_all_torch and routing.has_jax_arrays(arrays, arguments):
         if out is not None or stream is not None:
             raise ArgumentError(f"{op.name}: JAX owns its arrays and its stream, so out= and stream= cannot be used.")
         if updated := op.updated(arguments):
@@ -19,26 +29,16 @@ def run(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) -> 
                 f"{op.name} updates {updated[0]} in place, but JAX arrays are immutable. "
                 f"{op.name}.functional(...) returns the new {updated[0]} after the outputs."
             )
-        return functional(runner, arguments)
-    routing.check_followable(op.name, arguments, out)
-    launch = functools.partial(runner.run, arguments, out, stream)
-    if routing.has_traced_tensors(arguments, out):
-        from opspec.interop import torch_ops
-
-        launch = functools.partial(torch_ops.call, runner, arguments, out, stream)
-    if routing.needs_gradients(arguments, out):
-        from opspec.interop import torch_gradients
-
-        return torch_gradients.forward_only(op, launch, arguments, out)
-    return launch()
+        return _module("jax_calls").call(runner, arguments)
+    if tensors:
+        return _module("torch_calls").run(runner, arguments, tensors, out, stream)
+    return runner.run(arguments, out, stream)
 
 
 def functional(runner: Runner, arguments: Mapping[str, Any]) -> Any:
     """Change no argument: return the outputs, followed by an updated copy of each that the op would change."""
-    if routing.has_jax_arrays(arguments):
-        from opspec.interop import jax_ops
-
-        return jax_ops.call(runner, arguments)
+    if routing.has_jax_arrays(routing.arrays_of(runner.op, arguments), arguments):
+        return _module("jax_calls").call(runner, arguments)
     copies = {}
     for name in runner.op.updated(arguments):
         copy = getattr(arguments[name], "clone", None) or getattr(arguments[name], "copy", None)

@@ -23,7 +23,7 @@ class NumPy(Library):
     name = "NumPy"
 
     def view(self, array: Any, stream: int = 0) -> View:
-        if type(array).__name__ == "MaskedArray":
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # np.ma is slow to import
             raise ArgumentError("is a masked array, whose mask a kernel cannot see; pass its filled()")
         array = np.asarray(array)
         format = format_of_array(array.dtype)

@@ -1,5 +1,6 @@
 """torch tensors. This module is imported only once the caller has imported torch."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,8 +11,13 @@ import torch
 from opspec.codegen.python.snippets import Snippets
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.library import Library, format_of_array, stream_handle
+from opspec.runtime.arrays.torch_seeds import TensorKey, next_key
 from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.gpu import device as gpu
 from opspec.spec.formats import Format
+
+# A key's tensor has to outlive the launch that reads it, and an op may draw several before it launches.
+_recent_keys: collections.deque[TensorKey] = collections.deque(maxlen=4)
 
 
 class Torch(Library):
@@ -51,6 +57,23 @@ class Torch(Library):
 
     def address(self, array: Any) -> int:
         return array.data_ptr()
+
+    def draw_key(self, device: int, stream: int) -> int | TensorKey:
+        """A key from torch's generator. If the stream is being captured, every replay draws a new one."""
+        if device != HOST and not (stream and gpu.get(device).is_capturing(stream)):
+            return next_key(device)
+        with self.on_stream(device, stream):
+            return TensorKey.draw("cpu" if device == HOST else device)
+
+    def fresh_seed(self, device: int, stream: int) -> tuple[int, int]:
+        try:
+            key = self.draw_key(device, stream)
+        except RuntimeError:  # the capture is another library's, so torch's generator cannot join it
+            return super().fresh_seed(device, stream)
+        if isinstance(key, int):
+            return key, 0
+        _recent_keys.append(key)
+        return key.words()
 
     def current_stream(self, device: int) -> int:
         return torch._C._cuda_getCurrentRawStream(device)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opspec.codegen.lowering.steps import Launch, Role
+from opspec.runtime.arrays.library import fresh_key
 from opspec.runtime.arrays.view import View
 from opspec.runtime.call.checks import Call
 from opspec.runtime.call.interpreter import KernelLaunch
@@ -48,8 +49,7 @@ class CommandList:
 
     def fresh_seed(self) -> tuple[int, int]:
         """A lasting list draws its key once, and has the kernel vary it from launch to launch, as in a graph."""
-        key, is_fresh = self.call.library.fresh_seed(self.call.device, self.call.stream)
-        return key, is_fresh or self.lasting
+        return (fresh_key(), 1) if self.lasting else self.call.library.fresh_seed(self.call.device, self.call.stream)
 
     def fill(self, address: int, count: int, pattern: bytes) -> None:
         self._later(self.device.fill, address, count, pattern)

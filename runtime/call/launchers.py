@@ -49,7 +49,7 @@ class Launchers:
         plain = [inspect.Parameter(name, p.kind) for name, p in zip(names, parameters, strict=True)]
         extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in ("out", "stream")]
         source = _ENTRY.format(signature=inspect.Signature(plain + extra), passed="".join(f"{n}, " for n in names))
-        scope = {"latest": self._latest, "promote": self._promote, "general": general, "names": tuple(self.op.inputs)}
+        scope = {"latest": self._latest, "promote": self.promote, "general": general, "names": tuple(self.op.inputs)}
         entry = define(source, scope)
         # The declared names go in as data, after compiling.
         keywords = (self.op.out_keyword, "stream")
@@ -79,10 +79,11 @@ class Launchers:
             specialise = Specialiser({"SM_COUNT": planned.target.sm_count}, assumed)
             services = _Services(planned.target, program)
             launcher = emit(state.program, program.launchable, guards, specialise, snippets, services, types)
-            self._promote(launcher)
+            self.promote(launcher)
             self._known = {k: kept for k, kept in [*self._known.items(), (key, launcher)] if kept in self._latest[0]}
 
-    def _promote(self, first: Callable[..., Any]) -> None:
+    def promote(self, first: Callable[..., Any]) -> None:
+        """Try this launcher first. It takes every input in order, `out` and `stream`, and returns MISS to pass."""
         others = [launcher for launcher in self._latest[0] if launcher is not first]
         self._latest[:] = (first, *others[: _KEPT - 1]), first
 

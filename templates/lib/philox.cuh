@@ -4,10 +4,13 @@ __device__ uint64_t philox_launches;
 struct Philox {
   uint64_t key, offset;
 
-  // With seed=None each warp takes a new number from a counter on the device, which a graph's replays advance too.
+  // `seed.fresh` is 0 for a key that is passed by value. Above 1 it is the address of a key that a framework drew on
+  // the device. At 1 each warp takes a new number from a counter on the device, which a graph's replays advance too.
   // So build one Philox per thread, and draw each element in one place only.
   __forceinline__ Philox(Seed seed, uint64_t first_offset = 0) : key(seed.key), offset(first_offset) {
-    if (seed.fresh) {
+    if (seed.fresh > 1) {
+      key = *reinterpret_cast<const uint64_t*>(seed.fresh);
+    } else if (seed.fresh) {
       uint32_t lane;
       asm("mov.u32 %0, %%laneid;" : "=r"(lane));
       const uint32_t lanes = __activemask(), leader = __ffs(lanes) - 1;
@@ -19,7 +22,7 @@ struct Philox {
   // The same with one number for a one-dimensional block, all of which calls it once. Every number is an atomic on one
   // address, and a large grid would queue for microseconds.
   static __forceinline__ Philox for_block(Seed seed, uint64_t offset = 0) {
-    if (seed.fresh) {
+    if (seed.fresh == 1) {
       __shared__ uint64_t ticket;
       if (threadIdx.x == 0) ticket = atomicAdd(&philox_launches, 1ull);
       __syncthreads();

@@ -9,6 +9,7 @@ import opspec
 from examples.axpy.axpy import axpy
 from opspec.ops import block_dequant, dispatch_probability, fused_stack_quant
 from tests.samples.ops import histogram, update
+from tests.samples.trainable import dropout
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -46,7 +47,7 @@ def test_scratch_and_64_bit_outputs_need_x64():
     labels = jnp.array([1, 1, 0], jnp.int32)
     with pytest.raises(opspec.ArgumentError, match="jax_enable_x64"):
         histogram(labels, 2)
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():  # it has moved since JAX 0.7
         assert histogram(labels, 2)[0].tolist() == [1, 2]
 
 
@@ -70,6 +71,7 @@ def test_vmap_maps_the_op():
         (lambda x: axpy(x[0], x[0, :1]), r"y has shape \(1,\), expected \(N=2\)"),
         (lambda x: axpy(x[0], x[0], a=x[0]), r"a has shape \(2,\), expected \(\)"),
         (lambda x: axpy(x[0], SimpleNamespace(shape=(2,), dtype=x.dtype)), "y is not a JAX array"),
+        (lambda x: axpy(x[0], np.ma.ones(2, "f4")), "y is a masked array"),
         (lambda x: jax.grad(lambda x: axpy(x, x).sum())(x[0]), "axpy is forward-only"),
     ],
 )
@@ -80,3 +82,30 @@ def test_what_jax_cannot_do_is_refused(call, words):
 
 def test_the_reference_takes_jax_arrays():
     assert np.array_equal(axpy.reference(jnp.ones(3), jnp.ones(3), a=2), [3, 3, 3])
+
+
+def test_unseeded_draws_are_fresh_in_every_run_step_and_mapped_row():
+    x = jnp.ones(200)
+    steps = jax.jit(lambda x: jax.lax.scan(lambda _, __: (None, dropout(x)), None, length=6)[1])
+    chain = jax.jit(lambda x: jnp.stack([dropout(x) for _ in range(6)]))  # long enough for a command buffer
+    mapped = jax.vmap(jax.vmap(dropout))(jnp.ones((2, 2, 200))).reshape(4, 200)
+    rows = np.concatenate([steps(x), steps(x), *(chain(x) for _ in range(4)), mapped, [dropout(x), dropout(x)]])
+    assert len(np.unique(rows, axis=0)) == len(rows)
+
+
+def test_a_jitted_chain_follows_new_inputs_and_scalars():
+    @jax.jit
+    def chain(x, a):
+        y = x
+        for _ in range(6):
+            y = axpy(x, y, a=2.0)
+        return axpy(x, y, a=a)
+
+    results = [chain(jnp.full(5, float(value)), jnp.float32(value)) for value in range(5)]
+    assert [result.tolist() for result in results] == [[value * (13 + value)] * 5 for value in range(5)]
+
+
+def test_subnormals_survive():
+    tiny = np.float32(1e-39)
+    assert np.asarray(axpy(jnp.asarray(np.full(2, tiny)), jnp.zeros(2))).tolist() == [tiny] * 2
+    assert np.asarray(axpy(jnp.ones(2), jnp.zeros(2), a=jnp.asarray(tiny))).tolist() == [tiny] * 2

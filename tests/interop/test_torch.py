@@ -1,23 +1,19 @@
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 
 import opspec
 from examples.axpy.axpy import axpy
 from opspec.ops import block_dequant, dispatch_probability, fused_stack_quant
+from tests.interop.compiling import compiled
 from tests.runtime.gpu.fake_driver import FakeDriver
 from tests.samples.ops import histogram, update
+from tests.samples.trainable import dropout, wave
 
 torch = pytest.importorskip("torch")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.compiler.reset()
-    return request.param
-
-
-def compiled(function, device, **options):
-    """Inductor needs a C++ compiler on the CPU, and adds nothing to what is tested there."""
-    return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
 
 
 def test_a_cold_op_compiles_into_one_graph_for_every_size(device, tmp_path, monkeypatch):
@@ -72,7 +68,7 @@ def test_opcheck_passes(op, device):
     x = torch.randn(2, 4, device=device)
     passed = {axpy: (x[0], x[1]), update: (x.clone(), x), fused_stack_quant: ([x, x + 1],)}[op]
     arguments = op._name_arguments(passed, {}, op._declaration.signature)
-    report = torch.library.opcheck(torch_ops.custom_op(op._runner), torch_ops.flatten(op._runner, arguments))
+    report = torch.library.opcheck(torch_ops.register(op._runner), torch_ops.flatten(op._declaration, arguments, {}))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -128,7 +124,8 @@ def test_a_launch_is_never_hidden_from_a_tracer_or_a_tangent(place, monkeypatch)
 
     if place == "fake driver":
         FakeDriver().install(monkeypatch).with_torch(monkeypatch)
-    op, (x, y) = opspec.Operation(axpy._declaration), torch.ones(2, 4, device="cuda" if place == "cuda" else "cpu")
+    op = opspec.Operation(dataclasses.replace(axpy._declaration))  # with launchers and a custom op of its own
+    x, y = torch.ones(2, 4, device="cuda" if place == "cuda" else "cpu")
     for _ in range(3):
         op(x, y)  # so that a launcher knows these shapes
     with pytest.raises(opspec.ArgumentError, match=r"torch\.jit\.trace cannot record"):
@@ -138,3 +135,77 @@ def test_a_launch_is_never_hidden_from_a_tracer_or_a_tangent(place, monkeypatch)
     graph = make_fx(lambda x, y: op(x, y))(x, y)
     assert "opspec.axpy" in graph.code
     assert place == "fake driver" or graph(5 * x, y).tolist() == [6] * 4
+
+
+def test_meta_tensors_are_refused_beside_real_arrays():
+    real, meta = torch.ones(3), torch.ones(3, device="meta")
+    for call, words in [
+        (lambda: axpy(real, meta), "y is on meta, but x is on cpu"),
+        (lambda: axpy(meta, real), "y is on cpu, but x is on meta"),
+        (lambda: axpy(real, real, out=meta), "out is on meta"),
+        (lambda: axpy(meta, np.ones(3, "f4")), "y is a ndarray"),
+        (lambda: fused_stack_quant([real[None], meta[None]]), "is on meta"),
+    ]:
+        with pytest.raises(opspec.ArgumentError, match=words):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_wrap_others_are_refused():
+    from torch import distributed
+    from torch.distributed.tensor import DTensor, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    x = torch.ones(4)
+    with pytest.raises(opspec.ArgumentError, match="a MaskedTensor cannot run an op"):
+        axpy(torch.masked.masked_tensor(x, x > 0), x)
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        sharded = DTensor.from_local(x, init_device_mesh("cpu", (1,)))
+        with pytest.raises(opspec.ArgumentError, match=r"a DTensor cannot run an op. Pass its to_local\(\)"):
+            axpy(sharded, sharded)
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_an_exported_program_loads_and_trains_in_another_process(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return wave.specialize(variant="portable")(x, w)[0]
+
+    torch.export.save(torch.export.export(Model(), (torch.ones(2, 3), torch.ones(3))), tmp_path / "model.pt2")
+    program = f"""
+import torch, opspec, tests.samples.trainable
+opspec.register_torch_ops()
+x = torch.full((2, 3), 0.25, requires_grad=True)
+y = torch.export.load({str(tmp_path / "model.pt2")!r}).module()(x, torch.full((3,), 2.0))
+y.sum().backward()
+torch.testing.assert_close((y, x.grad), ((2 * x).sin(), 2 * (2 * x).cos()))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_unseeded_draws_follow_torchs_generator(device, compiling):
+    draw, x = compiled(lambda x: dropout(x), device) if compiling else dropout, torch.ones(200, device=device)
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append([draw(x).tolist() for _ in range(3)])
+    assert runs[0] == runs[1] and len({tuple(draws) for draws in runs[0] + runs[2]}) == 6
+
+
+@pytest.mark.gpu
+def test_a_graphs_replays_draw_afresh_and_follow_torchs_generator():
+    x, graph = torch.ones(200, device="cuda"), torch.cuda.CUDAGraph()
+    dropout(x), dropout(x)
+    with torch.cuda.graph(graph):
+        first, second = dropout(x), dropout(x)
+    runs = []
+    for seed in (1, None, 1):
+        if seed:
+            torch.manual_seed(seed)
+        graph.replay()
+        runs.append((tuple(first.tolist()), tuple(second.tolist())))
+    assert runs[0] == runs[2] and len({*runs[0], *runs[1]}) == 4

@@ -94,7 +94,7 @@ class Consumers:
         assert by_earlier in (None, interpreted)
         if any(isinstance(command, Launched) for command in interpreted):
             assert fresh.try_all(arguments, out, place) is not MISS and self._commands() == interpreted
-            launchers._promote(fresh._latest[1])
+            launchers.promote(fresh._latest[1])
         return interpreted
 
     def in_c(self, op, c_arguments, expected=(), scratch=(WORKSPACE.address, WORKSPACE.nbytes)):

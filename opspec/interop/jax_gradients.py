@@ -1,0 +1,77 @@
+"""Give a launch its declared backward as a `jax.custom_vjp`. Where there is no gradient, asking for one says why."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from opspec.errors import Error
+from opspec.interop import backward
+from opspec.interop.jax_launch import launch, vary_over, varying_axes
+from opspec.runtime.call.runner import Runner
+from opspec.spec import gradients
+from opspec.spec.arguments import Tensor
+from opspec.spec.declaration import GRAD
+
+_ADVICE = " Use jax.lax.stop_gradient, or wrap the op in a jax.custom_vjp of your own."
+
+
+def differentiable(runner: Runner, settings: Mapping[str, Any], operands: dict[str, Any]) -> list[Any]:
+    op = runner.op
+    if obstacle := backward.obstacle(op, op.updated(operands), []):
+        return _refusing(runner, settings, operands, obstacle)
+    types, axes = jax.tree.map(jax.typeof, operands), varying_axes(operands)
+    second = f"{op.name}'s backward has none of its own, so no second derivative can be taken."
+
+    def forward(primals: dict[str, Any]) -> tuple[list[Any], Any]:
+        """Residuals can hold only arrays, so the names of the wanted inputs travel as a dict's keys."""
+        wanted = [name for name, value in primals.items() if any(p.perturbed for p in jax.tree.leaves(value))]
+        if obstacle := backward.obstacle(op, [], wanted):
+            raise Error(obstacle + _ADVICE)
+        values, saving = custom_vjp_primal_tree_values(primals), gradients.saving(op)
+        results = _refusing(backward.runner_of(runner, saving), settings, values, second)
+        known = values | dict(zip(saving.outputs, results, strict=True))
+        kept = {name: known[name] for name in backward.form_for(op, wanted).inputs if name in known}
+        return results[: len(op.outputs)], (kept, dict.fromkeys(wanted))
+
+    def reverse(residuals: Any, incoming: list[Any]) -> tuple[dict[str, Any]]:
+        kept, wanted = residuals
+        form = backward.form_for(op, wanted)
+        for name, gradient in zip(op.outputs, incoming, strict=True):
+            is_missing = isinstance(gradient, SymbolicZero) or gradient.dtype == jax.dtypes.float0
+            if GRAD + name not in form.inputs:
+                if not is_missing:
+                    raise Error(backward.unfollowed(op, name) + _ADVICE)
+            elif is_missing and not form.tensors[GRAD + name].optional:
+                kept = kept | {GRAD + name: vary_over(jnp.zeros(gradient.shape, gradient.dtype), axes)}
+            else:
+                kept = kept | {GRAD + name: None if is_missing else gradient}
+        constants = {name: value for name, value in settings.items() if name in form.inputs}
+        constants |= backward.implied_arguments(op, {**settings, **types})
+        results = _refusing(backward.runner_of(runner, form), constants, kept, second)
+        returned = dict(zip(form.outputs, results, strict=True))
+        found = {name: _like(returned[GRAD + name], op.tensors[name], types[name]) for name in wanted}
+        # JAX 0.7 wants one structure whatever is wanted, so the others are zeros, which it drops.
+        return (jax.tree.map(lambda type: SymbolicZero(type.to_tangent_aval()), types) | found,)
+
+    function = jax.custom_vjp(lambda operands: launch(runner, settings, operands))
+    function.defvjp(forward, reverse, symbolic_zeros=True)
+    return function(operands)
+
+
+def _like(gradient: Any, tensor: Tensor, passed: Any) -> Any:
+    if isinstance(passed, list | tuple):
+        return type(passed)(item.astype(passed[0].dtype) for item in gradient)
+    return backward.shaped_like(gradient, tensor, passed.shape).astype(passed.dtype)
+
+
+def _refusing(runner: Runner, settings: Mapping[str, Any], operands: dict[str, Any], reason: str) -> list[Any]:
+    function = jax.custom_jvp(lambda operands: launch(runner, settings, operands))
+
+    @function.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise Error(reason + _ADVICE)
+
+    return function(operands)

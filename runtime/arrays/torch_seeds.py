@@ -1,0 +1,30 @@
+"""Keys for `seed=None` that come from torch's generators, so that `manual_seed` and checkpointing repeat the draws."""
+
+from typing import Any
+
+import torch
+
+from opspec.runtime.arrays.library import fresh_key
+
+
+class TensorKey:
+    """A key that is drawn on the device, as it must be in a traced or captured graph. The kernel reads it there."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    @classmethod
+    def draw(cls, device: Any) -> "TensorKey":
+        return cls(torch.randint(0, 2**63 - 1, (), dtype=torch.int64, device=device))
+
+    def words(self) -> tuple[int, int]:
+        """A kernel from a bundle that predates such keys takes the address as a request for fresh draws."""
+        return (int(self.tensor), 0) if self.tensor.is_cpu else (fresh_key(), self.tensor.data_ptr())
+
+
+def next_key(device: int) -> int:
+    """Take one step of a GPU's generator, on the host. Its offset counts in fours."""
+    generator = torch.cuda.default_generators[device]
+    offset = generator.get_offset() + 4
+    generator.set_offset(offset)
+    return (generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15) % 2**64

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    pytest.importorskip("torch").compiler.reset()
+    return request.param

@@ -1,0 +1,176 @@
+"""Expected gradients come from torch's autograd, on the same formula in plain torch."""
+
+import weakref
+
+import pytest
+
+import opspec
+from opspec.runtime.call.runner import Runner
+from tests.interop.compiling import compiled
+from tests.samples.trainable import dropout, shifted_exp, wave, weighted_total
+
+torch = pytest.importorskip("torch")
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+
+def formula(x, w, bias=None, gain=1.0):
+    return gain * torch.sin(x * w + (0 if bias is None else bias)), 2 * x
+
+
+def leaves(device, *shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes]
+
+
+def assert_same_gradients(ours, theirs, inputs, **tolerances):
+    results = [(loss := function(*inputs), torch.autograd.grad(loss, inputs)) for function in (ours, theirs)]
+    torch.testing.assert_close(*results, **tolerances)
+
+
+WRAPPERS = {
+    "eager": lambda function, device: function,
+    "compiled": lambda function, device: compiled(function, device, dynamic=True),
+    "checkpointed": lambda function, device: lambda *inputs: checkpoint(function, *inputs, use_reentrant=False),
+    "compiled and checkpointed": lambda function, device: compiled(WRAPPERS["checkpointed"](function, device), device),
+}
+
+
+@pytest.mark.parametrize("way", WRAPPERS)
+def test_gradients_are_autograds(device, way):
+    def loss(op):
+        def function(x, w, bias):
+            y, doubled = op(x, w, bias, gain=3.0)
+            return (op(y, w)[0] * doubled).sum()  # with no bias, and no gradient for the second output
+
+        return function
+
+    ours = WRAPPERS[way](loss(wave), device)
+    for rows in (2, 5):
+        assert_same_gradients(ours, loss(formula), leaves(device, (3, rows, 4), 4, 4), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_lists_flat_inputs_and_left_out_axes_get_gradients_of_their_own_shapes(device, way, stacked):
+    frozen = torch.ones(2, 3, device=device)
+
+    def ours(a, b, base, flat):
+        return weighted_total(torch.stack([a, frozen, b]) if stacked else [a, frozen, b], base, flat).square().sum()
+
+    def theirs(a, b, base, flat):
+        return (a + 2 * frozen + 3 * b + base[:, None] - flat.view(2, 3)).square().sum()
+
+    assert_same_gradients(WRAPPERS[way](ours, device), theirs, leaves(device, (2, 3), (2, 3), 2, 6))
+
+
+def test_a_missing_gradient_that_the_backward_needs_is_zero_and_out_is_followed(device):
+    def ours(x, w):
+        return wave(x, w, out=(torch.empty_like(x), torch.empty_like(x)))[1].square().sum()
+
+    assert_same_gradients(ours, lambda x, w: (2 * x + 0 * w).square().sum(), leaves(device, (2, 3), 3))
+
+
+def test_nothing_is_saved_or_computed_that_nobody_needs(monkeypatch):
+    ran, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, *a: ran.append((list(self.op.outputs), a[0])) or run(self, *a))
+    x, w = leaves("cpu", (2, 3), 3)
+    with torch.no_grad():
+        wave(x, w)
+    wave(x, w.detach())[0].sum().backward()
+    assert [outputs for outputs, _ in ran] == [["y", "doubled"], ["y", "doubled", "slope"], ["grad_x"]]
+    assert ran[-1][1]["grad_doubled"] is None
+
+
+def test_checkpointing_frees_what_the_backward_takes(device):
+    x, w = leaves(device, (2, 3), 3)
+    inner = []
+
+    def function(x):
+        inner.append(weakref.ref(hidden := x + 1))
+        return wave(hidden, w)[0]
+
+    result = checkpoint(function, x, use_reentrant=False)
+    assert result.grad_fn is not None and inner[0]() is None
+
+
+@pytest.mark.parametrize("way", [*WRAPPERS, "reentrant"])
+def test_the_backward_gets_the_forwards_draws(device, way):
+    def function(x):
+        return dropout(dropout(x) * x)
+
+    wrap = WRAPPERS.get(way, lambda function, _: lambda x: checkpoint(function, x, use_reentrant=True))
+    wrapped, results = wrap(function, device), set()
+    for _ in range(3):
+        x = torch.ones(200, device=device, requires_grad=True)
+        (y := wrapped(x)).sum().backward()
+        assert torch.equal(x.grad, 2 * y) and 20 < y.count_nonzero() < 80
+        results.add(tuple(y.tolist()))
+    assert len(results) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["graphed", "reduce-overhead"])
+def test_a_captured_training_step_draws_afresh_and_shares_its_draws(way):
+    x, results = torch.ones(200, device="cuda", requires_grad=True), set()
+    if way == "graphed":
+        step = torch.cuda.make_graphed_callables(lambda x: dropout(x), (x,))
+    else:
+        step = torch.compile(lambda x: dropout(x), fullgraph=True, mode=way)
+    for _ in range(5):
+        y = step(x)
+        results.add(draws := tuple(y.tolist()))
+        assert tuple(torch.autograd.grad(y.sum(), x)[0].tolist()) == draws
+    assert len(results) == 5
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_autocast_promotes_inputs_that_share_a_dtype(device, way):
+    def loss(op):
+        def function(x, matrix, w):
+            with torch.autocast(device, torch.bfloat16):
+                return op(x @ matrix, w)[0].sum()
+
+        return function
+
+    inputs = leaves(device, (2, 8), (8, 8), 8)
+    assert_same_gradients(WRAPPERS[way](loss(wave), device), loss(formula), inputs, rtol=0.02, atol=0.02)
+
+
+def test_autocast_changes_only_calls_that_would_be_refused(device):
+    x = torch.ones(2, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for dtype, expected in [("float32",) * 2, ("bfloat16",) * 2, ("float16", "bfloat16")]:
+            assert wave(*[x.to(getattr(torch, dtype))] * 2)[0].dtype == getattr(torch, expected)
+        assert dropout(x.bfloat16()).dtype == torch.float32
+        with pytest.raises(opspec.ArgumentError, match="has dtype f64"):
+            dropout(x.double())
+    with pytest.raises(opspec.ArgumentError, match="w has dtype f32, expected bf16"):
+        wave(x.bfloat16(), x)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_a_gradient_that_the_backward_lacks_is_refused_only_when_it_is_asked_for(device, way):
+    function = WRAPPERS[way](lambda x, shift: shifted_exp(x, shift), device)
+    x, shift = leaves(device, 3, 3)
+    function(x, shift.detach())[0].sum().backward()
+    torch.testing.assert_close(x.grad, (x + shift).exp())
+    with pytest.raises(opspec.Error, match="output total: its backward takes no grad_total"):
+        function(x, shift.detach())[1].sum().backward()
+    out, _ = function(x, shift)
+    with pytest.raises(opspec.Error, match="shifted_exp has no gradient for shift"):
+        out.sum().backward()
+
+
+def test_other_derivatives_are_refused(device):
+    x, w = leaves(device, (2, 3), 3)
+    (gradient,) = torch.autograd.grad(wave(x, w)[0].sum(), x, create_graph=True)
+    with pytest.raises(opspec.Error, match=r"wave_backward .* no second derivative"):
+        (gradient + x).sum().backward()
+    with pytest.raises(opspec.ArgumentError, match=r"torch\.func cannot follow"):
+        torch.func.grad(lambda x: wave(x, w)[0].sum())(x)
+
+
+def test_autograd_notices_that_a_saved_output_was_overwritten(device):
+    out, _ = shifted_exp(*leaves(device, 3), torch.ones(3, device=device))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.mul_(2).sum().backward()
