@@ -10,7 +10,7 @@ import numpy as np
 from opspec.codegen.lowering.choices import format_of
 from opspec.errors import SpecError
 from opspec.runtime.call.checks import Call
-from opspec.runtime.reference import evaluate_reference, reference_arguments
+from opspec.runtime.call.reference import evaluate_reference, reference_arguments
 from opspec.spec import compare
 from opspec.spec.accuracy import Predicate, Sensitivity, Within
 from opspec.spec.callbacks import call_by_name, copies, unused_mask

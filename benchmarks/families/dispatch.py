@@ -15,7 +15,7 @@ from opspec.codegen.lowering.plan import Plan
 from opspec.ops import dispatch_probability
 from opspec.runtime.call.checks import check_call
 from opspec.runtime.call.device_calls import CommandList
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import device, modules
 from opspec.runtime.store.disk_cache import DiskCache
 from opspec.runtime.store.registry import Registry

@@ -8,7 +8,7 @@ from opspec.codegen.architecture import specific_first
 from opspec.codegen.lowering.choices import Choice, Choices, call_choices, is_set
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
-from opspec.codegen.tuning import Winner, tuned_plans
+from opspec.codegen.lowering.tuned import Winner, tuned_plans
 from opspec.spec.declaration import Declaration
 
 Narrowed = Mapping[str, Sequence[Choice]]

@@ -11,8 +11,8 @@ from opspec.cli.workloads import Settings, Workload, workloads
 from opspec.codegen.lowering.choices import describe, facts
 from opspec.errors import ArgumentError
 from opspec.runtime.call.checks import Call
-from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import naming
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.tuner.workbench import Workbench
 from opspec.spec.expr import evaluate

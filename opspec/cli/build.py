@@ -10,7 +10,6 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, err, expanded, print_json
 from opspec.cli.narrowing import narrow
-from opspec.codegen import tuning
 from opspec.codegen.architecture import canonical
 from opspec.codegen.bundle import destination, writer
 from opspec.codegen.bundle.contents import Narrowed, Specialisation, merged, specialisations, unset_sizes
@@ -23,7 +22,7 @@ from opspec.codegen.migrations import current_choices, current_name
 from opspec.codegen.origin import is_library
 from opspec.errors import ArgumentError, CompileError, Error
 from opspec.runtime import settings
-from opspec.runtime.store import records
+from opspec.runtime.store import records, tuning
 from opspec.runtime.store.building import Kernels
 from opspec.spec.declaration import Declaration
 from opspec.spec.forms import form_named

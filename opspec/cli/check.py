@@ -8,7 +8,7 @@ from opspec.cli.narrowing import narrow
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
 from opspec.codegen.bundle.reader import Bundle
 from opspec.errors import Error
-from opspec.runtime.call.program import current_bundle
+from opspec.runtime.call.selection import current_bundle
 from opspec.spec.declaration import Declaration
 from opspec.testing.checks import check
 from opspec.testing.report import Report

@@ -9,15 +9,14 @@ import numpy as np
 import typer
 
 from opspec.cli.console import AsJson, print_json
-from opspec.codegen import tuning
 from opspec.codegen.cuda import nvrtc
 from opspec.errors import Error
 from opspec.ops import block_dequant
 from opspec.runtime import settings
-from opspec.runtime.call import host_calls, program
+from opspec.runtime.call import host_calls, selection
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
-from opspec.runtime.store import registry
+from opspec.runtime.store import registry, tuning
 from opspec.spec.formats import e4m3, f32
 
 # The oldest release of each that has what opspec calls: tags on custom ops, and buffer_callback.
@@ -77,7 +76,7 @@ def _cache() -> Iterator[Finding]:
 
 
 def _bundle() -> Iterator[Finding]:
-    if bundle := program.current_bundle():
+    if bundle := selection.current_bundle():
         bundle.verify()
         yield Finding("bundle", "ok", str(bundle.folder))
 

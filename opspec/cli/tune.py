@@ -8,12 +8,12 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, err, expanded, print_json
 from opspec.cli.workloads import Settings, Workload, workloads
-from opspec.codegen import tuning
 from opspec.codegen.lowering.choices import describe
 from opspec.errors import ArgumentError, KernelFault
 from opspec.runtime import settings
 from opspec.runtime.call.runner import naming
 from opspec.runtime.gpu import device as gpu
+from opspec.runtime.store import tuning
 from opspec.runtime.tuner import search
 from opspec.runtime.tuner.workbench import Workbench
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from opspec.runtime import settings
 from opspec.runtime.call.checks import match_shapes
-from opspec.runtime.call.program import current_bundle
 from opspec.runtime.call.runner import Runner
+from opspec.runtime.call.selection import current_bundle
 from opspec.spec import gradients
 from opspec.spec.arguments import Tensor
 from opspec.spec.declaration import GRAD, Declaration

@@ -16,12 +16,12 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from opspec.runtime.arrays import dlpack
 from opspec.runtime.arrays.library import fresh_key
+from opspec.runtime.arrays.transfer import download
 from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call.checks import match_shapes
 from opspec.runtime.call.runner import Runner, naming
 from opspec.runtime.float_environment import default_float_environment
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import download
 from opspec.spec.arguments import Seed
 from opspec.spec.formats import u8
 

@@ -9,7 +9,7 @@ from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import plans
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
-from opspec.runtime.call.program import current_bundle
+from opspec.runtime.call.selection import current_bundle
 from opspec.testing.cases import Case
 from opspec.testing.report import Failure, Report
 from opspec.testing.search import Options

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import Plan
 from opspec.runtime.call.host_calls import simulated_module
-from opspec.runtime.call.program import Program
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.testing.trial import Outcome
 
@@ -30,8 +30,8 @@ def rendered_lines(op: Declaration, plan: Plan) -> set[Line]:
 
 class Coverage:
     def __init__(self) -> None:
-        self._ops: dict[Program, Declaration] = {}
-        self.ran: dict[Program, set[Line]] = {}
+        self._ops: dict[CompiledPlan, Declaration] = {}
+        self.ran: dict[CompiledPlan, set[Line]] = {}
 
     def add(self, op: Declaration, outcome: Outcome) -> None:
         if outcome.program is not None and outcome.launched:
@@ -51,7 +51,7 @@ class Coverage:
             found.setdefault(file, []).append(number)
         return found
 
-    def _statements(self, program: Program, files: Iterable[str]) -> Iterator[Line]:
+    def _statements(self, program: CompiledPlan, files: Iterable[str]) -> Iterator[Line]:
         for file in files:
             texts = (Sources.of(kernel, self._ops[program].folder).text(file) for kernel in program.plan.kernels)
             lines = [] if file.startswith("lib/") else code_lines(next(filter(None, texts), ""))

@@ -13,8 +13,8 @@ import numpy as np
 
 from opspec.codegen.lowering.choices import format_of
 from opspec.runtime.call.checks import Call
+from opspec.runtime.call.reference import evaluate_reference
 from opspec.runtime.oracle import Judgement, Oracle
-from opspec.runtime.reference import evaluate_reference
 from opspec.spec.accuracy import Predicate, Sensitivity, Within
 from opspec.spec.callbacks import copies, unused_mask
 from opspec.spec.compare import Results, declared_bound, wide, with_rounding

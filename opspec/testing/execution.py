@@ -16,8 +16,8 @@ from opspec.runtime.arrays.view import View
 from opspec.runtime.call import host_calls
 from opspec.runtime.call.checks import Call, check_call
 from opspec.runtime.call.host_calls import Backend, HostExecutor, Simulator
-from opspec.runtime.call.program import Program
 from opspec.runtime.store import registry
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
 from opspec.testing.venue import Venue
@@ -48,7 +48,7 @@ class Execution:
     op: Operation
     case: Case
     venue: Venue
-    program: Program | None = None
+    program: CompiledPlan | None = None
     blocks: int = 0  # of the largest launch
     lines: set[tuple[str, int]] = field(default_factory=set)
     notes: "list[sim.Note]" = field(default_factory=list)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opspec.operation import op
 from opspec.runtime.call.checks import check_call
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
 from opspec.runtime.tuner.clock import Clock

@@ -18,15 +18,15 @@ from opspec.codegen.cuda.sources import Sources
 from opspec.errors import CompileError, KernelFault
 from opspec.runtime import sim
 from opspec.runtime.call.interpreter import KernelLaunch, MapEncoder
-from opspec.runtime.call.program import Program
+from opspec.runtime.store.compiled import CompiledPlan
 
 _UNROLL = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+unroll\b.*", re.MULTILINE)
 _KEEP_ROLLED = '#define for _Pragma("unroll 1") for\n'
 
-_modules: "weakref.WeakKeyDictionary[Program, dict[int, sim.Module]]" = weakref.WeakKeyDictionary()
+_modules: "weakref.WeakKeyDictionary[CompiledPlan, dict[int, sim.Module]]" = weakref.WeakKeyDictionary()
 
 
-def _module(program: Program, index: int, folder: Path) -> sim.Module:
+def _module(program: CompiledPlan, index: int, folder: Path) -> sim.Module:
     loaded = _modules.setdefault(program, {})
     if index not in loaded:
         kernel = program.plan.kernels[index]
@@ -65,7 +65,7 @@ class _Session:
     def encode_map(self) -> MapEncoder:
         return sim.encode_tensor_map
 
-    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
+    def launch(self, program: CompiledPlan, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         module = _module(program, launch.kernel, self.backend.folder)
         symbol = program.launchable.kernels[launch.kernel].symbol
         sim.launch(

@@ -15,8 +15,8 @@ from opspec.codegen.lowering.choices import describe
 from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
 from opspec.operation import Operation
 from opspec.runtime.call.checks import Call
-from opspec.runtime.call.program import Program
 from opspec.runtime.oracle import Judgement, Oracle
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec import compare
 from opspec.spec.accuracy import Exact, Predicate
 from opspec.spec.declaration import Declaration
@@ -40,7 +40,7 @@ class Outcome:
     """notes: by a key that is the same in other cases. lacking: what the simulator could not run."""
 
     finding: Finding | None = None
-    program: Program | None = None
+    program: CompiledPlan | None = None
     launched: bool = False
     compared: bool = True
     has_reference: bool = True

@@ -6,8 +6,8 @@ from opspec.codegen.architecture import canonical, capability, serves
 from opspec.errors import ArgumentError, CompileError, DeviceError
 from opspec.runtime import settings
 from opspec.runtime.call import host_calls
+from opspec.runtime.call.staging import Staging
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import Staging
 
 BACKENDS = ("auto", "sim", "gpu", "both")
 

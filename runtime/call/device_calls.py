@@ -10,7 +10,7 @@ from opspec.runtime.arrays.view import View
 from opspec.runtime.call.checks import Call
 from opspec.runtime.call.interpreter import KernelLaunch
 from opspec.runtime.call.planning import Planned, Target
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver, modules, strided_copy
 from opspec.runtime.gpu.packet import Packet

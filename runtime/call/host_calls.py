@@ -18,9 +18,10 @@ from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call.checks import Call
 from opspec.runtime.call.interpreter import KernelLaunch, MapEncoder
 from opspec.runtime.call.planning import Planned, Target
-from opspec.runtime.call.program import Program, Selector
+from opspec.runtime.call.selection import Selector
+from opspec.runtime.call.staging import Staging
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import Staging
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.formats import FORMATS, Format, u8
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Session(Protocol):
     @property
     def encode_map(self) -> MapEncoder: ...
 
-    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None: ...
+    def launch(self, program: CompiledPlan, launch: KernelLaunch, parameters: Sequence[bytes]) -> None: ...
 
 
 class Backend(Protocol):
@@ -49,7 +50,9 @@ class Backend(Protocol):
     def session(self) -> AbstractContextManager[Session]: ...
 
 
-def prepare(call: Call, selector: Selector, backend: Backend) -> tuple[Program, list[KernelLaunch], dict[str, int]]:
+def prepare(
+    call: Call, selector: Selector, backend: Backend
+) -> tuple[CompiledPlan, list[KernelLaunch], dict[str, int]]:
     """Choose and compile the program, and return it with its launches and the values of its slots."""
     planned = HostExecutor(call, selector, backend).planned
     return planned.program, planned.launches, planned.state.slots
@@ -114,10 +117,10 @@ class HostExecutor:
         self.session.launch(self.planned.program, launch, parameters)
 
 
-_modules: "weakref.WeakKeyDictionary[Program, dict[int, sim.Module]]" = weakref.WeakKeyDictionary()
+_modules: "weakref.WeakKeyDictionary[CompiledPlan, dict[int, sim.Module]]" = weakref.WeakKeyDictionary()
 
 
-def simulated_module(program: Program, kernel: int) -> "sim.Module":
+def simulated_module(program: CompiledPlan, kernel: int) -> "sim.Module":
     from opspec.runtime import sim
 
     loaded = _modules.setdefault(program, {})
@@ -155,7 +158,7 @@ class _SimulatorSession:
 
         return sim.encode_tensor_map
 
-    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
+    def launch(self, program: CompiledPlan, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         from opspec.runtime import sim
 
         module, symbol = simulated_module(program, launch.kernel), program.launchable.kernels[launch.kernel].symbol

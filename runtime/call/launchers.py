@@ -15,10 +15,10 @@ from opspec.runtime.arrays.view import View
 from opspec.runtime.call import scalars
 from opspec.runtime.call.interpreter import pack_items
 from opspec.runtime.call.planning import Planned, Target
-from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver, modules, strided_copy
 from opspec.runtime.gpu.packet import PerThread
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import i64
 
@@ -98,7 +98,7 @@ class _Services:
     integer = staticmethod(functools.partial(scalars.integer, format=i64))
     pack_items = staticmethod(pack_items)
 
-    def __init__(self, target: Target, program: Program) -> None:
+    def __init__(self, target: Target, program: CompiledPlan) -> None:
         assert target.device is not None
         self.device, self.program = target.device, program
         self.ask = functools.partial(target.ask, program)

@@ -8,9 +8,10 @@ from opspec.codegen.lowering.launches import WORKSPACE
 from opspec.runtime import settings
 from opspec.runtime.call.checks import match_of
 from opspec.runtime.call.interpreter import Interpreter, KernelLaunch
-from opspec.runtime.call.program import Program, Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import modules
 from opspec.runtime.gpu.device import Device
+from opspec.runtime.store.compiled import CompiledPlan
 
 _SM_THREADS, _SM_BLOCKS = 2048, 32  # the most that any SM holds
 
@@ -27,7 +28,7 @@ class Target:
     def of(cls, device: Device) -> "Target":
         return cls(device.arch, device.sm_count, device)
 
-    def ask(self, program: Program, fact: str, kernel: int, *operands: int) -> int:
+    def ask(self, program: CompiledPlan, fact: str, kernel: int, *operands: int) -> int:
         """Answer an Ask step."""
         limit, static = shared_limit(program.plan.arch), program.binaries[kernel].static_shared_bytes
         if fact == "shared_limit":

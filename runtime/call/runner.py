@@ -24,9 +24,9 @@ from opspec.runtime.call.device_calls import CommandList
 from opspec.runtime.call.host_calls import Backend
 from opspec.runtime.call.launchers import Launchers
 from opspec.runtime.call.planning import Planned, Target
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.reference import run_reference
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.reference import run_reference
 from opspec.spec.declaration import Declaration
 
 _STREAMS_KEPT = 16

@@ -10,13 +10,13 @@ from opspec.codegen.cuda import nvrtc
 from opspec.codegen.lowering.plan import Attributes
 from opspec.errors import DeviceError
 from opspec.runtime import settings
-from opspec.runtime.call.program import Program
 from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
 from opspec.runtime.gpu.packet import LoadedKernel, Packet
+from opspec.runtime.store.compiled import CompiledPlan
 
 
-def kernel_of(device: Device, program: Program, index: int) -> LoadedKernel:
+def kernel_of(device: Device, program: CompiledPlan, index: int) -> LoadedKernel:
     """A program for an older architecture is loaded as PTX, which the driver compiles for this GPU."""
     binary, plan = program.binaries[index], program.launchable.kernels[index]
     image = binary.cubin if serves(program.plan.arch, device.arch) else binary.ptx

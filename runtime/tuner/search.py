@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from opspec.codegen import tuning
 from opspec.codegen.lowering.choices import Choice, Choices, describe
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import plans
+from opspec.codegen.lowering.tuned import Winner
 from opspec.errors import ArgumentError, CompileError, DeviceError, Error, KernelFault
 from opspec.runtime import settings
-from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import Runner
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.oracle import Oracle
-from opspec.runtime.store import registry
+from opspec.runtime.store import registry, tuning
 from opspec.runtime.tuner.workbench import Workbench
 from opspec.spec.expr import evaluate
 from opspec.spec.kernels import Variant
@@ -47,7 +47,7 @@ class Tuning:
     best: Candidate
     default: Candidate
     candidates: tuple[Candidate, ...]
-    entry: tuning.Winner
+    entry: Winner
 
     def __str__(self) -> str:
         return f"{self.entry.op}: {describe(self.best.pins)}: {self.entry.note}"
@@ -170,11 +170,11 @@ class Search:
         best, default = Candidate(best.pins, ours), Candidate(default.pins, theirs)
         return best if theirs - ours > max(_NOISE_SHARE * theirs, _NOISE_MICROSECONDS) else default, default
 
-    def _entry(self, best: Candidate, default: Candidate) -> tuning.Winner:
+    def _entry(self, best: Candidate, default: Candidate) -> Winner:
         sizes = {name: size for name, size in self.bench.call.match.sizes.items() if name not in self.choices}
         against = "was discarded" if default.microseconds is None else f"took {default.microseconds:.1f} us"
         versus = "the default" if best is default else f"the default {against}"
-        return tuning.Winner(
+        return Winner(
             self.op.name,
             self.bench.arch,
             self.bench.sm_count,

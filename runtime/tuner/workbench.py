@@ -5,13 +5,14 @@ import dataclasses
 import numpy as np
 
 from opspec.codegen.lowering.layouts import ALIGNMENT
+from opspec.runtime.arrays.transfer import download
 from opspec.runtime.arrays.view import HOST, Shaped, View
 from opspec.runtime.call.checks import Call, check_call
 from opspec.runtime.call.device_calls import CommandList
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
+from opspec.runtime.call.staging import POISON
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
-from opspec.runtime.gpu.staging import POISON, download
 from opspec.runtime.tuner.clock import Clock
 from opspec.spec.arguments import Seed
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opspec.ops import gumbel_softmax
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from tests.commands import build
 from tests.formats.stored_op import affine
 

@@ -10,9 +10,9 @@ import numpy as np
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.foreign_arrays import Array
+from opspec.runtime.arrays.transfer import download
 from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import download
 
 
 def _is_jax_tracer(array: Any) -> bool:

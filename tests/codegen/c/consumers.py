@@ -20,8 +20,8 @@ from opspec.runtime.arrays.through_views import Place
 from opspec.runtime.arrays.view import View
 from opspec.runtime.call.checks import check_call
 from opspec.runtime.call.launchers import Launchers
-from opspec.runtime.call.program import Selector
 from opspec.runtime.call.runner import Runner
+from opspec.runtime.call.selection import Selector
 from opspec.spec.formats import u8
 from tests.codegen.c import calling
 from tests.runtime.gpu.fake_driver import ENCODE_MAP, PRIMARY, FakeDriver, Launched

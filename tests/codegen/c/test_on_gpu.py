@@ -8,10 +8,10 @@ import pytest
 from opspec.codegen.c import export
 from opspec.runtime.call import host_calls
 from opspec.runtime.call.checks import check_call
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
+from opspec.runtime.call.staging import Staging
 from opspec.runtime.gpu import device as gpu
 from opspec.runtime.gpu import driver
-from opspec.runtime.gpu.staging import Staging
 from opspec.runtime.store.building import Kernels
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling

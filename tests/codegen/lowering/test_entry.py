@@ -27,7 +27,7 @@ from opspec import (
 )
 from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import export
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.store import registry
 from opspec.runtime.store.building import Kernels
 from opspec.testing.targets import find

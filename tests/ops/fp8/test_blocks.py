@@ -6,8 +6,8 @@ import pytest
 from opspec import ArgumentError, bf16, e4m3, f16, f32
 from opspec.ops import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.runtime.call.host_calls import Simulator
+from opspec.runtime.call.staging import Staging
 from opspec.runtime.gpu import device
-from opspec.runtime.gpu.staging import Staging
 from opspec.runtime.store import registry
 
 BOTH = [fused_stack_quant, fused_stack_transpose_quant]

@@ -8,11 +8,12 @@ import pytest
 import opspec
 import opspec.ops
 from opspec import Dim, Kernel, Param, Tensor, Variant, ceil_div, f32
-from opspec.codegen import tuning
+from opspec.codegen.lowering.tuned import Winner
 from opspec.runtime.call import host_calls
 from opspec.runtime.call.checks import check_call
-from opspec.runtime.call.program import Selector
+from opspec.runtime.call.selection import Selector
 from opspec.runtime.gpu import device as gpu
+from opspec.runtime.store import tuning
 from opspec.runtime.tuner import search
 from opspec.testing import Case
 from opspec.testing.targets import library
@@ -126,7 +127,7 @@ def test_a_winner_serves_its_card_and_size_class_and_the_calls_of_the_variant_th
 
 def test_writers_keep_each_others_entries_and_replace_their_own(file):
     def save(size):
-        tuning.save(file, tuning.Winner("increment", "sm_90a", 8, {}, {"N": tuning.size_class(size)}, None, {}))
+        tuning.save(file, Winner("increment", "sm_90a", 8, {}, {"N": tuning.size_class(size)}, None, {}))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(save, range(65)))
@@ -160,7 +161,7 @@ def test_a_hand_written_file_is_read(file, encoding):
 )
 def test_a_damaged_file_is_named_with_its_place_and_not_overwritten(file, old, new, complaint):
     file.write_text(BY_HAND.replace(old, new))
-    for action in (lambda: chosen(10), lambda: tuning.save(file, tuning.Winner("a", "sm_80", 1, {}, {}, None, {}))):
+    for action in (lambda: chosen(10), lambda: tuning.save(file, Winner("a", "sm_80", 1, {}, {}, None, {}))):
         with pytest.raises(opspec.Error, match=rf"tuned\.json{complaint}"):
             action()
     assert file.read_text() == BY_HAND.replace(old, new)

@@ -1,56 +1,32 @@
-"""A plan with its binaries, and the choice between an op's plans: those of a bundle, tuned ones, declared ones."""
+"""The choice between an op's plans: those of a bundle, tuned ones, declared ones."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from opspec.codegen import tuning
 from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.bundle.reader import Bundle
 from opspec.codegen.cuda.nvrtc import Binary
 from opspec.codegen.lowering.choices import Choices, describe, facts
-from opspec.codegen.lowering.entry import bound_plan
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import candidates, plans, preference
+from opspec.codegen.lowering.tuned import tuned_plans
 from opspec.codegen.origin import build_command
 from opspec.errors import ArgumentError, CompileError
 from opspec.runtime import settings
-from opspec.runtime.store import records, registry
+from opspec.runtime.store import records, registry, tuning
+from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import Node, Size, evaluate, show
 
 
-@dataclass(frozen=True, eq=False)
-class Program:
-    plan: Plan
-    fetch: Callable[[], tuple[Binary, ...]]
-
-    @cached_property
-    def binaries(self) -> tuple[Binary, ...]:
-        """One for each kernel, fetched or compiled on first use."""
-        return self.fetch()
-
-    @cached_property
-    def launchable(self) -> Plan:
-        """The plan with each kernel's symbol and parameters. An `entry` or a shared type takes a compile."""
-        if not any(kernel.entry or kernel.shared_type for kernel in self.plan.kernels):
-            return self.plan
-        return bound_plan(self.plan, [binary.signature for binary in self.binaries])
-
-    @property
-    def is_compiled(self) -> bool:
-        return "binaries" in vars(self)
-
-
 class Selection(NamedTuple):
-    program: Program
+    program: CompiledPlan
     guards: tuple[Size, ...]  # a call with the same choices gets the same program whenever all of these hold
 
 
-Candidate = tuple[Program, Size]  # and the condition on which it is taken
+Candidate = tuple[CompiledPlan, Size]  # and the condition on which it is taken
 
 
 @functools.cache
@@ -72,7 +48,7 @@ class Selector:
     def __init__(self, op: Declaration, pins: Choices, serving: bool = True) -> None:
         self.op, self.pins, self.serving = op, pins, serving
         self._known: dict[tuple[object, ...], list[Candidate]] = {}
-        self._recorded: set[tuple[Path, Program]] = set()
+        self._recorded: set[tuple[Path, CompiledPlan]] = set()
         self.logged: set[str] = set()  # the arguments whose copies the log has mentioned
 
     def forget(self) -> None:
@@ -102,7 +78,7 @@ class Selector:
             f"it needs {show(pinned.when)}."
         )
 
-    def _record(self, program: Program) -> None:
+    def _record(self, program: CompiledPlan) -> None:
         if self.serving and (path := settings.record_file()) and (path, program) not in self._recorded:
             records.note(path, self.op, program.plan)
             self._recorded.add((path, program))
@@ -121,7 +97,7 @@ class Selector:
         if bundle is None:
             return []
         programs = {
-            stored.plan: Program(stored.plan, functools.partial(bundle.binaries, stored))
+            stored.plan: CompiledPlan(stored.plan, functools.partial(bundle.binaries, stored))
             for stored in bundle.find(self.op, choices, arch)
             if all(stored.plan.settings.get(name, value) == value for name, value in self.pins.items())
         }
@@ -129,9 +105,10 @@ class Selector:
 
     def _compiled(self, bundle: Bundle | None, choices: Choices, arch: str) -> list[Candidate]:
         winners = [] if self.pins else tuning.winners_for(self.op, settings.tuning_file())
-        found = [*tuning.tuned_plans(self.op, choices, arch, winners), *plans(self.op, choices, arch, self.pins)]
+        found = [*tuned_plans(self.op, choices, arch, winners), *plans(self.op, choices, arch, self.pins)]
         return [
-            (Program(plan, functools.partial(self._fetch, bundle, plan)), preference(plan, self.pins)) for plan in found
+            (CompiledPlan(plan, functools.partial(self._fetch, bundle, plan)), preference(plan, self.pins))
+            for plan in found
         ]
 
     def _fetch(self, bundle: Bundle | None, plan: Plan) -> tuple[Binary, ...]:

@@ -10,10 +10,10 @@ import numpy as np
 from opspec.codegen.lowering.choices import format_of
 from opspec.errors import SpecError
 from opspec.runtime.arrays.library import fresh_key
+from opspec.runtime.arrays.transfer import download, upload
 from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.call.checks import Call
 from opspec.runtime.gpu import device as gpu
-from opspec.runtime.gpu.staging import download, upload
 from opspec.spec.arguments import Scalar, Seed, Tensor
 from opspec.spec.callbacks import copies
 from opspec.spec.formats import find_format

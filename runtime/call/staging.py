@@ -9,56 +9,16 @@ import numpy as np
 
 from opspec.errors import KernelFault
 from opspec.runtime.arrays.numpy_arrays import NUMPY
-from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.arrays.transfer import download, fetch, mirror, send
+from opspec.runtime.arrays.view import View
 from opspec.runtime.call.interpreter import KernelLaunch
-from opspec.runtime.call.program import Program
-from opspec.runtime.gpu import driver
 from opspec.runtime.gpu.device import Device
 from opspec.runtime.gpu.modules import kernel_of
 from opspec.runtime.gpu.packet import Packet
+from opspec.runtime.store.compiled import CompiledPlan
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # a NaN in every float format, and -1 in every signed integer
-
-
-def _mirror(view: View, stretch: np.ndarray, start: int) -> np.ndarray:
-    """The elements of `view` within a host copy of the device bytes from `start` on."""
-    address = stretch.ctypes.data + view.address - start
-    return dataclasses.replace(view, address=address, device=HOST, writable=True, owner=stretch).numpy()
-
-
-def _fetch(device: Device, start: int, end: int, stream: int) -> np.ndarray:
-    stretch = np.empty(end - start, np.uint8)
-    _fetch_into(stretch, device, start, stream)
-    return stretch
-
-
-def _fetch_into(stretch: np.ndarray, device: Device, start: int, stream: int) -> None:
-    with device.current():
-        if stretch.size:
-            driver.call("cuMemcpyDtoHAsync", stretch.ctypes.data, start, stretch.size, stream)
-        driver.call("cuStreamSynchronize", stream)
-
-
-def _send(device: Device, start: int, source: int, size: int, stream: int) -> None:
-    if size:
-        with device.current():
-            driver.call("cuMemcpyHtoDAsync", start, source, size, stream)  # returns once pageable memory is staged
-
-
-def download(device: Device, view: View, stream: int) -> np.ndarray:
-    """Wait for the stream, and return a host copy of a device array."""
-    start, end = view.span
-    stretch = np.empty(end - start, np.uint8)
-    mirror = _mirror(view, stretch, start)  # before the wait, while the device is still busy
-    _fetch_into(stretch, device, start, stream)
-    return mirror
-
-
-def upload(device: Device, view: View, values: np.ndarray, stream: int) -> None:
-    stretch = _fetch(device, *view.span, stream)  # a strided view has gaps to keep
-    _mirror(view, stretch, view.span[0])[...] = values
-    _send(device, view.span[0], stretch.ctypes.data, stretch.size, stream)
 
 
 @dataclass(frozen=True)
@@ -119,14 +79,14 @@ class _Session:
         if self.staging.guarded:
             before = np.full(offset + length + guard, self.staging.poison, np.uint8)
             if role in ("input", "inout"):
-                _mirror(view, before, memory.address)[...] = array
-            _send(self.device, memory.address, before.ctypes.data, before.size, 0)
+                mirror(view, before, memory.address)[...] = array
+            send(self.device, memory.address, before.ctypes.data, before.size, 0)
         elif role in ("input", "inout"):
-            _send(self.device, view.address, host.address, length, 0)
+            send(self.device, view.address, host.address, length, 0)
         self.staged.append(_Staged(name, array, role, view, memory.address, before))
         return view.address
 
-    def launch(self, program: Program, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
+    def launch(self, program: CompiledPlan, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         kernel = kernel_of(self.device, program, launch.kernel)
         Packet.filled(kernel, launch.grid, launch.block, launch.shared, parameters, 0)()
 
@@ -140,9 +100,9 @@ class _Session:
                 staged.array[...] = download(self.device, staged.view, 0)
 
     def _check_guards(self, staged: _Staged, before: np.ndarray) -> None:
-        after = _fetch(self.device, staged.start, staged.start + before.size, 0)
+        after = fetch(self.device, staged.start, staged.start + before.size, 0)
         if staged.role != "input":
-            _mirror(staged.view, before, staged.start)[...] = _mirror(staged.view, after, staged.start)
+            mirror(staged.view, before, staged.start)[...] = mirror(staged.view, after, staged.start)
         changed = np.flatnonzero(before != after)
         if changed.size:
             offset = int(changed[0]) - (staged.view.address - staged.start)
