@@ -16,10 +16,12 @@ from opspec.runtime.arrays.view import View
 from opspec.runtime.call import host_calls
 from opspec.runtime.call.checks import Call, check_call
 from opspec.runtime.call.host_calls import Backend, HostExecutor, Simulator
+from opspec.runtime.call.staging import Staging
 from opspec.runtime.store import registry
 from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
+from opspec.testing.launchers import run_by_launcher
 from opspec.testing.venue import Venue
 
 if TYPE_CHECKING:
@@ -67,7 +69,10 @@ class Execution:
             backends += [("gpu", staging), ("gpu", dataclasses.replace(staging, poison=_SECOND_POISON))]
         for where, backend in backends:
             call = fresh_call()
-            outputs = host_calls.run(call, self.op._runner.selector, backend)
+            if isinstance(backend, Staging) and backend.poison == _SECOND_POISON:
+                outputs = run_by_launcher(call, self.op._runner, backend)  # as a user's second call goes
+            else:
+                outputs = host_calls.run(call, self.op._runner.selector, backend)
             yield where, outputs | {name: np.array(call.views[name][0].numpy()) for name in call.written}
 
     def run_rolled(self, call: Call) -> None:

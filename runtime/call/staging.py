@@ -72,9 +72,11 @@ class _Session:
     def map(self, name: str, array: np.ndarray, role: str) -> int:
         host = NUMPY.view(array)
         length, guard = host.span[1] - host.span[0], GUARD_BYTES * self.staging.guarded
-        offset = guard + (host.address % 256 if length else 0)
+        low = host.span[0]
+        offset = guard + (low % 256 if length else 0)
         memory = self.device.allocate(offset + length + guard)
-        view = dataclasses.replace(host, address=memory.address + offset, device=self.device.ordinal, owner=memory)
+        address = memory.address + offset + host.address - low
+        view = dataclasses.replace(host, address=address, device=self.device.ordinal, owner=memory)
         before = None
         if self.staging.guarded:
             before = np.full(offset + length + guard, self.staging.poison, np.uint8)
@@ -82,7 +84,7 @@ class _Session:
                 mirror(view, before, memory.address)[...] = array
             send(self.device, memory.address, before.ctypes.data, before.size, 0)
         elif role in ("input", "inout"):
-            send(self.device, view.address, host.address, length, 0)
+            send(self.device, view.span[0], low, length, 0)
         self.staged.append(_Staged(name, array, role, view, memory.address, before))
         return view.address
 
