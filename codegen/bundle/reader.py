@@ -146,7 +146,8 @@ def _change(op: Declaration, stored: Stored) -> str | None:
     plan, today = stored.plan, None
     for variant in op.variants:
         if variant.name == plan.variant and op.params_of(variant).keys() == stored.data["params"].keys():
-            today = specialise(op, variant, plan.choices, plan.arch)
+            is_whole = len(plan.kernels) == len(variant.kernels)  # version 1 held even those that never launch
+            today = specialise(op, variant, plan.choices, plan.arch, keep_idle=is_whole)
     if today is None or manifest.recipe(today) != stored.data["recipe"]:
         return f"declaration of {op.name}"
     for kernel, data in zip(today.kernels, stored.data["kernels"], strict=True):

@@ -49,8 +49,11 @@ def _always(condition: Size) -> bool:
     return isinstance(condition, int) and bool(condition)
 
 
-def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str) -> Plan | None:
-    """Return the variant's plan, or None if these choices rule it out. `choices` includes the variant's Params."""
+def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str, keep_idle: bool = False) -> Plan | None:
+    """Return the variant's plan, or None if these choices rule it out. `choices` includes the variant's Params.
+
+    A kernel whose grid these choices make empty is left out, and so never compiled, unless it is to be kept.
+    """
     known = facts(op, choices) | {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
     when = substitute(functools.reduce(_both, (condition for condition, _ in op.requires_arch), variant.when), known)
     if isinstance(when, int) and not when:
@@ -59,7 +62,9 @@ def specialise(op: Declaration, variant: Variant, choices: Choices, arch: str) -
         Scratch(name, format_of(tensor.dtype, choices), substitute(_product(tensor.sizes), known), tensor.fill)
         for name, tensor in variant.scratch.items()
     )
-    kernels = tuple(_kernel_plan(op, variant, index, choices, known) for index in range(len(variant.kernels)))
+    grids = [[substitute(size, known) for size in kernel.grid] for kernel in variant.kernels]
+    busy = [i for i, grid in enumerate(grids) if keep_idle or not any(isinstance(n, int) and n <= 0 for n in grid)]
+    kernels = tuple(_kernel_plan(op, variant, index, choices, known) for index in busy or [0])
     prefer = substitute(_preference(op, variant), {name: p.default for name, p in op.params.items()} | known)
     return Plan(op.name, variant.name, arch, dict(choices), when, prefer, scratch, kernels)
 
