@@ -44,6 +44,7 @@ class Arguments:
         self._counts: list[tuple[str, str]] = []
         self._layouts: list[tuple[str, str]] = []
         self._asked: list[str] = []  # the arrays that the library's quick test vouches for
+        self._listing: list[str] = []
         self._vetting = miss_if(snippets.is_tracing)
         self.opening = [*miss_if(snippets.is_watching), *self._outputs()]
         for name in self.op.inputs:
@@ -98,28 +99,25 @@ class Arguments:
         variable, is_list = self.variables[name], name == self.signature.listed
         axes = range(is_list, self.signature.ranks[name])
         array = f"{variable}[0]" if is_list else variable
-        questions = {"shape": f"{array}.shape"} | ({} if is_list else {"stride": self.snippets.strides.format(array)})
-        for fact, question in questions.items():
+        for fact, question in {"shape": f"{array}.shape", "stride": self.snippets.strides.format(array)}.items():
             self._facts |= {(fact, name, axis): self.printer.variable("s") for axis in axes}
-            pattern = f"[{', '.join(self._facts[fact, name, axis] for axis in axes)}]"
-            (self._counts if is_list else self._layouts).append((question, pattern))
+            self._layouts.append((question, f"[{', '.join(self._facts[fact, name, axis] for axis in axes)}]"))
+        self._asked.append(f"*{variable}" if is_list else variable)
         if not is_list:
-            self._asked.append(array)
             self._vetting += miss_if(*self._unfit(array, name))
             return
-        self._facts["shape", name, 0] = length = self.printer.variable("s")
-        self._counts.append((f"len({variable})", length))
-        is_sequence = f"type({variable}) is list or type({variable}) is tuple"
-        self.opening += miss_if(f"not ({is_sequence})", f"not {variable}", self.snippets.is_tracing)
-        self.opening += [f"for item in {variable}:", *indented(miss_if(*self._unfit("item", name)))]
-        self.opening += [
-            f"shape = {array}.shape",
-            f"addresses = [{self.snippets.address.format('item')} for item in {variable} if item.shape == shape]",
-            f"strides = [{self.snippets.strides.format('item')} for item in {variable}]",
-            *miss_if("len(addresses) != len(strides)"),
-        ]
+        self._facts["shape", name, 0], self._item_strides = self.printer.variable("s"), self.printer.variable("s")
+        self._counts.append((f"len({variable})", self._facts["shape", name, 0]))
+        self._layouts[-1] = (
+            f"tuple([{self.snippets.strides.format('item')} for item in {variable}])",
+            self._item_strides,
+        )
+        self.opening += miss_if(f"type({variable}) is not list and type({variable}) is not tuple", f"not {variable}")
+        unfit = miss_if(*self._unfit("item", name), f"item.shape != {array}.shape")
+        self._vetting += [f"for item in {variable}:", *indented(unfit)]
+        self._listing = [f"addresses = [{self.snippets.address.format('item')} for item in {variable}]"]
         if is_freed := self.snippets.is_freed.format(array="item", address="address"):
-            self.opening += [f"for item, address in zip({variable}, addresses):", *indented(miss_if(is_freed))]
+            self._listing += [f"for item, address in zip({variable}, addresses):", *indented(miss_if(is_freed))]
 
     def settling(self, answers: list[str]) -> list[str]:
         """The function that computes the settled values, and keeps them under the shapes and strides."""
@@ -141,14 +139,14 @@ class Arguments:
         asking += miss_if("answers is MISS")
         unpacking = f"[{', '.join(answers)}] = answers"
         if self.snippets.remember is None or not self._asked:
-            return [*asking, unpacking]
+            return [*asking, unpacking, *self._listing]
         memory = self.printer.constant([(lambda *_: False, (), ()), _MISSES_BEFORE_FORGETTING])  # then the misses
         arrays, remember = ", ".join(self._asked), self.printer.constant(self.snippets.remember)
         asking += [f"{memory}[1] += 1", f"if {memory}[1] > {_MISSES_BEFORE_FORGETTING}:"]
         asking += [f"    {memory}[:] = ({remember}({arrays}), ({counts}), answers), 0"]
-        is_like = f"is_like({arrays})" + f" and counts == ({counts})" * bool(counts)
+        is_like = f"counts == ({counts}) and " * bool(counts) + f"is_like({arrays})"
         recall = [f"is_like, counts, answers = {memory}[0]", f"if {is_like}:", f"    {memory}[1] = 0", "else:"]
-        return [*recall, *indented(asking), unpacking]
+        return [*recall, *indented(asking), unpacking, *self._listing]
 
     def read(self, step: Read, lines: list[str]) -> Text:
         if step.fact == "pointer" and step.item is None:
@@ -160,7 +158,8 @@ class Arguments:
             text = Text(self._facts[step.fact, step.argument, step.axis], True)
         else:
             item = self.printer.code(step.item)
-            text = Text(f"addresses[{item}]" if step.fact == "pointer" else f"strides[{item}][{step.axis - 1}]", False)
+            listed = "addresses" if step.fact == "pointer" else self._item_strides
+            text = Text(f"{listed}[{item}]" + f"[{step.axis - 1}]" * (step.fact == "stride"), False)
         if step.fact == "stride" and not self.snippets.strides_in_bytes:
             return text._replace(code=f"({text.code} * {self.signature.format(step.argument).size})")
         return text

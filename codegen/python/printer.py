@@ -34,7 +34,7 @@ class Printer:
         self._numbers = itertools.count()
 
     def constant(self, value: object) -> str:
-        name = self.variable("k")
+        name = next((name for name, known in self.names.items() if known is value), None) or self.variable("k")
         self.names[name] = value
         return name
 

@@ -53,7 +53,7 @@ class CuPy(Library):
         layout, stream = View.laid_out(shape, format, device, strides), self.current_stream(device)
         memory = _kept(cupy.ndarray((layout.span[1],), "u1"), stream)
         try:
-            return cupy.ndarray(shape, format.numpy, memory.data, layout.strides)
+            return cupy.ndarray(shape, cupy.ndarray(0, format.numpy).dtype, memory.data, layout.strides)
         except (TypeError, ValueError):  # CuPy has no 8-bit floats, so it only lends the memory
             return Array(layout.at(memory.data.ptr, memory), stream)
 

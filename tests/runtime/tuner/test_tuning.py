@@ -206,7 +206,7 @@ def test_tuning_on_the_gpu_leaves_the_arrays_alone_and_changes_the_next_call(fil
     assert not increment._runner.launchers._known
     for size in (2**22, 2**22, 100, 100):  # the launcher of one size class must not take the other
         assert torch.equal(increment(x[:size].clone()), original[:size])
-    blocks = [key[0].plan.choices["BLOCK_DIM"] for key in increment._runner.launchers._known]
+    blocks = [key[1].plan.choices["BLOCK_DIM"] for key in increment._runner.launchers._known]
     assert blocks == [result.best.pins["BLOCK_DIM"], 32]
     assert tuning.load(file)[0].multiprocessors == gpu.get(0).sm_count
 
