@@ -19,12 +19,12 @@ template <> __forceinline__ int32_t warp_reduce<32>(int32_t value, Max) { return
 template <int WIDTH = 32, class V> __forceinline__ V warp_sum(V value) { return warp_reduce<WIDTH>(value, Sum()); }
 template <int WIDTH = 32, class V> __forceinline__ V warp_max(V value) { return warp_reduce<WIDTH>(value, Max()); }
 
-// The sum over this lane and those before it: the one function here whose result differs between lanes.
-template <class V> __forceinline__ V warp_prefix_sum(V value) {
+// The sum over this lane and those before it in its group of WIDTH: the one function here whose result differs between lanes.
+template <int WIDTH = 32, class V> __forceinline__ V warp_prefix_sum(V value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const V before = __shfl_up_sync(0xffffffffu, value, distance);
-    if (threadIdx.x % 32 >= distance) value += before;
+  for (int distance = 1; distance < WIDTH; distance *= 2) {
+    const V before = __shfl_up_sync(0xffffffffu, value, distance, WIDTH);
+    if (threadIdx.x % WIDTH >= distance) value += before;
   }
   return value;
 }

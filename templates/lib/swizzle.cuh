@@ -10,7 +10,10 @@ __forceinline__ constexpr uint32_t swizzled_offset(uint32_t offset) {
 // SWIZZLE = 16 permutes nothing. Elements are contiguous only within an aligned piece of 16 bytes.
 template <typename Element, int ROWS, int COLUMNS, int SWIZZLE = 128>
 struct alignas(8 * SWIZZLE) SwizzledTile {
+  using Value = Element;
+  static constexpr int ROW_COUNT = ROWS, COLUMN_COUNT = COLUMNS;
   static constexpr int PANEL_COLUMNS = SWIZZLE / sizeof(Element);
+  static constexpr int PITCH = PANEL_COLUMNS;  // at(row + 8 * n, column) is at(row, column) + 8 * n * PITCH
   static constexpr int PANELS = COLUMNS / PANEL_COLUMNS;
   static constexpr int PANEL_BYTES = ROWS * SWIZZLE;
   static_assert(SWIZZLE == 16 || SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128, "SWIZZLE is 16, 32, 64 or 128");
@@ -34,4 +37,15 @@ struct alignas(8 * SWIZZLE) SwizzledTile {
   __forceinline__ const Element* at(uint32_t row, uint32_t column) const {
     return const_cast<SwizzledTile*>(this)->at(row, column);
   }
+};
+
+// A plain row-major tile. Its rows are 8 elements longer than they need be, which also avoids bank conflicts.
+template <typename Element, int ROWS, int COLUMNS>
+struct alignas(16) PaddedTile {
+  using Value = Element;
+  static constexpr int ROW_COUNT = ROWS, COLUMN_COUNT = COLUMNS, PITCH = COLUMNS + 8;
+  Element values[ROWS * PITCH];
+
+  __forceinline__ Element* at(uint32_t row, uint32_t column) { return values + row * PITCH + column; }
+  __forceinline__ const Element* at(uint32_t row, uint32_t column) const { return values + row * PITCH + column; }
 };

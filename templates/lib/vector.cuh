@@ -86,3 +86,16 @@ template <class Narrow> __forceinline__ uint32_t max2(uint32_t a, uint32_t b) {
   return pack2<Narrow>(fmaxf(x.x, y.x), fmaxf(x.y, y.y));
 {% endif %}
 }
+
+// a * b and a * b + c on packed pairs of f16 or bf16, each rounded once. bf16 needs sm_90.
+template <class Narrow> __forceinline__ uint32_t mul2(uint32_t a, uint32_t b) {
+  if constexpr (is_same<Narrow, f16>) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+template <class Narrow> __forceinline__ uint32_t fma2(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (is_same<Narrow, f16>) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
