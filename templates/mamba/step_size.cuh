@@ -31,4 +31,6 @@ __forceinline__ float decay_exp2(float exponent) {
 // exp(exponent), likewise: the exponent is a step times A.
 __forceinline__ float decay_exp(float exponent) { return decay_exp2(exponent * LOG2_E); }
 
-__forceinline__ float silu(float z) { return z * fast_reciprocal(1.0f + fast_exp2(-z * LOG2_E)); }
+__forceinline__ float sigmoid(float z) { return fast_reciprocal(1.0f + fast_exp2(-z * LOG2_E)); }
+__forceinline__ float silu(float z) { return z * sigmoid(z); }
+__forceinline__ float silu_slope(float z) { return sigmoid(z) * fmaf(z, sigmoid(-z), 1.0f); }

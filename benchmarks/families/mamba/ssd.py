@@ -65,7 +65,7 @@ def _contest(*sizes: int, **options: Any) -> Contest:
     )
 
 
-_PROMPTS = (1, 255, 257, 3001, 17, 1290, 64, 777, 2049, 481)
+PROMPTS = (1, 255, 257, 3001, 17, 1290, 64, 777, 2049, 481)
 
 CASES = [
     Case(
@@ -83,7 +83,7 @@ CASES = [
         "ssd_scan",
         "bf16, 10 packed prompts of 1 to 3001, H 80",
         "ragged",
-        partial(_contest, 1, sum(_PROMPTS), lengths=_PROMPTS),
+        partial(_contest, 1, sum(PROMPTS), lengths=PROMPTS),
     ),
     Case("ssd_scan", "bf16, batch 10, L 16384, H 80", "large", partial(_contest, 10, 16384)),
     Case("ssd_scan", "bf16, batch 5, L 4096, H 80", "extra", partial(_contest, 5, 4096)),

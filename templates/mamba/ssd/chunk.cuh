@@ -1,73 +1,98 @@
-{% include "lib/vector.cuh" %}
-{% include "mamba/step_size.cuh" %}
-{% include "mamba/ssd/work.cuh" %}
-// The chunked form of the recurrence. Within a chunk, let cumulative[i] be the sum of step * A over tokens 0 to i. Then
+{% include "mamba/ssd/tokens.cuh" %}
+{% if STREAM_K %}
+{% include "lib/stream_k.cuh" %}
+{% endif %}
+// The chunked form of the recurrence. Within a chunk, let cumulative[i] be the sum of step * A over tokens 0 to i,
+// carry[i] = exp(cumulative[i]) and weight[j] = exp(cumulative[last] - cumulative[j]) step[j]. Then
 //
-//   masked[i][j] = (C[i] . B[j]) exp(cumulative[i] - cumulative[j]) step[j] for j <= i, and 0 otherwise
-//   y^T       = (state C^T) * carry + x^T masked^T + D x^T,   with carry[i]  = exp(cumulative[i])
-//   state     = state * carry[last] + (x^T * weight) B,    with weight[j] = exp(cumulative[last] - cumulative[j]) step[j]
+//   (1) masked[i][j] = (C[i] . B[j]) exp(cumulative[i] - cumulative[j]) step[j] for j <= i, and 0 otherwise
+//   (2) y^T          = (state C^T) * carry + x^T masked^T + D x^T
+//   (3) state        = state * carry[last] + (x^T * weight) B
 //
-// With y transposed, the state is only ever an accumulator or a left operand, so it never leaves the registers.
+// With y transposed, the state is only ever an accumulator or a left operand, so it never leaves the registers. A slice
+// is up to 64 channels of a head, and each warp keeps 16 channels of one.
+//
+// A kernel without OUTPUT takes only (3), to summarise a piece of a sequence: its decay, and the state that it leaves
+// from zero. Where seq_idx changes, a token's decay is zero; recurrent.cu.j2 then repairs what a NaN has crossed into.
 
-// A warp holds 16 rows of an accumulator. These give the place of a thread's element `i`.
-__forceinline__ int fragment_row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
-__forceinline__ int fragment_column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
+constexpr int SLICES = (HEAD_DIM + 63) / 64;
 
-// One token's log decay, in powers of two. The floor already gives a decay of 0, and keeps cumulative decays small enough
-// for their differences to be accurate.
-__forceinline__ float log_decay(float step, float rate) {
-  const float change = step * rate * LOG2_E;
-  return change < -160.0f ? -160.0f : change;
-}
+// A sequence is cut into `pieces` equal runs of whole chunks, and a kernel takes the first `parts` runs of `part_pieces`.
+struct Cut { uint32_t parts, part_pieces, pieces; };
 
-// Inclusive sums over each WIDTH lanes. In f64, so that rounded sums never rise and lift a decay above 1.
-template <int WIDTH> __forceinline__ double running_sum(double value) {
-#pragma unroll
-  for (int distance = 1; distance < WIDTH; distance *= 2) {
-    const double earlier = __shfl_up_sync(~0u, value, distance, WIDTH);
-    if (threadIdx.x % WIDTH >= distance) value += earlier;
+struct StateArrays {
+  const float* initial;
+  float *final, *piece_states, *piece_decays;
+};
+
+// What one block scans, and where its states come from and go: a whole sequence, one part of a split one, or one side of
+// a stream-K cut, whose state passes to the other side through `final_state`.
+struct WorkItem {
+  uint32_t slice_set, part;
+  int64_t sequence;
+  Span span;
+  Cut cut;
+{% if STREAM_K %}
+  StreamKItem stream_k;
+
+  template <int CHUNK> static __forceinline__ WorkItem find(uint32_t slice_sets, const StreamKItem& item, int64_t length) {
+    const Span span{item.job / slice_sets, item.first * CHUNK, min(item.end * CHUNK, uint32_t(length)) - item.first * CHUNK};
+    return {item.job % slice_sets, 0, span.batch, span, Cut{1, 1, 1}, item};
   }
-  return value;
-}
+{% else %}
 
-// Calls visit(i, offset) for the thread's elements of a head's [HEAD_DIM][STATE_DIM] state, in runs of RUN.
-template <int COUNT, int RUN, class Visit> __forceinline__ void for_state(int channel, Visit visit) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = channel + fragment_row(2 * half);
-    if (HEAD_DIM % 64 && row >= HEAD_DIM) continue;
-#pragma unroll
-    for (int i = 0; i < COUNT; i += RUN) {
-      if (i / 2 % 2 == half && (i / 4 * 8 + 8 <= STATE_DIM || fragment_column(i) < STATE_DIM))
-        visit(i, row * STATE_DIM + fragment_column(i));
+  // Each part of each sequence has `slice_sets` blocks. The last part may be short or empty.
+  template <int CHUNK> static __forceinline__ WorkItem find(uint32_t slice_sets, Cut cut, const INDEX* cu_seqlens, int64_t length) {
+    const uint32_t part = blockIdx.x / slice_sets % cut.parts;
+    const int64_t sequence = blockIdx.x / slice_sets / cut.parts;
+    Span span = sequence_span<{{ has_cu_seqlens }}>(cu_seqlens, sequence, length);
+    if (cut.pieces > 1) {
+      const int64_t size = int64_t((uint32_t((span.length + CHUNK - 1) / CHUNK) + cut.pieces - 1) / cut.pieces * cut.part_pieces) * CHUNK;
+      const int64_t skipped = min(part * size, span.length);
+      span = {span.batch, span.start + skipped, min(size, span.length - skipped)};
+    }
+    return {blockIdx.x % slice_sets, part, sequence, span, cut};
+  }
+{% endif %}
+
+  // A warp's state before the first token: the initial state, carried through the summaries of the earlier pieces.
+  // `index` counts heads over all sequences, and the block has `warps` warps that keep a state.
+  template <bool ALIGNED> __forceinline__ Tile<WIDTH> enter(const StateArrays& arrays, int64_t index, int channel, int warps) const {
+{% if STREAM_K %}
+    const bool has_initial = {{ has_initial_state }} || stream_k.second;
+    const float* initial = stream_k.acquire(warps, stream_k.second ? arrays.final : arrays.initial);
+{% else %}
+    const bool has_initial = OUTPUT && {{ has_initial_state }};
+    const float* initial = arrays.initial;
+{% endif %}
+    const int earlier_pieces = OUTPUT && SPLIT ? part * cut.part_pieces : 0;
+    Tile<WIDTH> state{};
+#pragma unroll 1
+    for (int piece = has_initial ? -1 : 0; piece < earlier_pieces; ++piece) {
+      const int64_t summary = index * (cut.pieces - cut.part_pieces) + piece;
+      const float decay = piece < 0 ? 0.0f : arrays.piece_decays[summary];
+      const auto added = load_tile<WIDTH>(warp_state(piece < 0 ? initial : arrays.piece_states, piece < 0 ? index : summary, channel, ALIGNED));
+      for_places<WIDTH>([&](Place p) { state[p] = fmaf(state[p], decay, added[p]); });
+    }
+    return state;
+  }
+
+  // Stores a warp's state after the last token. A summary also has its piece's `decay`.
+  template <bool ALIGNED>
+  __forceinline__ void leave(const StateArrays& arrays, int64_t index, int channel, const Tile<WIDTH>& state, float decay) const {
+    if constexpr (OUTPUT) {
+      if (part == cut.parts - 1) store_tile(warp_state(arrays.final, index, channel, ALIGNED), state);
+{% if STREAM_K %}
+      stream_k.release();
+{% endif %}
+    } else {
+      store_tile(warp_state(arrays.piece_states, index * cut.parts + part, channel, ALIGNED), state);
+      if (channel == 0 && threadIdx.x % 32 == 0) arrays.piece_decays[index * cut.parts + part] = decay;
     }
   }
-}
+};
 
-// The state after the first `pieces` pieces: the initial state, if there is one, carried through their summaries.
-// `index` counts heads over all sequences, and each head has `summaries`.
-template <int RUN, int COUNT>
-__forceinline__ void enter_state(float (&state)[COUNT], int channel, int64_t index, bool has_initial, const float* initial,
-                                 const float* piece_states, const float* piece_decays, int pieces, int summaries) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) state[i] = 0.0f;
-#pragma unroll 1
-  for (int earlier = has_initial ? -1 : 0; earlier < pieces; ++earlier) {
-    const int64_t summary = index * summaries + earlier;
-    const float* source = earlier < 0 ? initial + index * HEAD_DIM * STATE_DIM : piece_states + summary * HEAD_DIM * STATE_DIM;
-    const float decay = earlier < 0 ? 0.0f : piece_decays[summary];
-    for_state<COUNT, RUN>(channel, [&](int i, int offset) {
-      const auto values = Vector<float, RUN>::load(source + offset);
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) state[i + k] = fmaf(state[i + k], decay, values[k]);
-    });
-  }
-}
-
-template <int RUN, int COUNT>
-__forceinline__ void store_state(const float (&state)[COUNT], int channel, int64_t index, float* states) {
-  float* target = states + index * HEAD_DIM * STATE_DIM;
-  for_state<COUNT, RUN>(channel, [&](int i, int offset) {
-    Vector<float, RUN>::round(reinterpret_cast<const float(&)[RUN]>(state[i])).store(target + offset);
-  });
+// D for a warp's 16 channels, from `channel` on.
+__forceinline__ RowVector load_skip(const SKIP* head_D, int64_t stride, int channel) {
+  return RowVector::of([&](Place p) { return {{ "float(head_D[min(channel + p.row, HEAD_DIM - 1) * stride])" if has_D and OUTPUT else "0.0f" }}; });
 }

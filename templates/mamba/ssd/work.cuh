@@ -14,14 +14,6 @@ __forceinline__ Span sequence_span(const Index* cu_seqlens, int64_t sequence, in
   return {0, start, max(end - start, int64_t(0))};
 }
 
-// A block's part: `part_pieces` of a sequence's `pieces` equal runs of whole chunks. The last may be short or empty.
-template <int CHUNK> __forceinline__ Span part_span(Span whole, uint32_t part, uint32_t part_pieces, uint32_t pieces) {
-  if (pieces == 1) return whole;
-  const int64_t size = int64_t((uint32_t((whole.length + CHUNK - 1) / CHUNK) + pieces - 1) / pieces * part_pieces) * CHUNK;
-  const int64_t skipped = min(part * size, whole.length);
-  return {whole.batch, whole.start + skipped, min(size, whole.length - skipped)};
-}
-
 // Padding before the first packed sequence and after the last gives zeros. `threads` threads clear `columns` of each row.
 template <class Index>
 __forceinline__ void clear_padding(T* y, int64_t row_size, int columns, const Index* cu_seqlens, int64_t sequence,
@@ -34,4 +26,8 @@ __forceinline__ void clear_padding(T* y, int64_t row_size, int columns, const In
 #pragma unroll 1
     for (int column = 0; column < columns; ++column) row[column] = T(0.0f);
   }
+}
+
+template <class Index> __forceinline__ bool is_padding(const Index* cu_seqlens, int64_t sequences, int64_t length, int64_t token) {
+  return token < boundary(cu_seqlens, 0, length) || token >= boundary(cu_seqlens, sequences, length);
 }

@@ -1,7 +1,8 @@
 """Full-size inputs for `ssd_scan`, and its results in f64, with torch on a GPU."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.functional import silu, softplus
 
 # Relative errors against f64: rounding the result, and the tensor cores' operands.
 TOLERANCE = {torch.float32: 1e-6, torch.bfloat16: 4e-3, torch.float16: 5e-4}
+GRADIENT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}  # of sums that mostly cancel
 
 
 def arguments(
@@ -42,20 +44,20 @@ def arguments(
 
 
 def exact(a: dict[str, Any], heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """y and the final states of some heads in f64, 512 tokens at a time in closed form."""
+    """y and the final states of some heads in f64, 128 tokens at a time in closed form."""
     batch, length, count, p = a["x"].shape
     groups = torch.arange(count, device=a["x"].device)[heads] // (count // a["B"].shape[2])
     offsets = [0, length] if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
     outputs, states = [], []
     for start, end in itertools.pairwise(offsets):
         state = a["x"].new_zeros(batch, len(groups), p, a["B"].shape[3], dtype=torch.float64)
-        for first in range(start, end, 512):
-            tokens = slice(first, min(first + 512, end))
+        for first in range(start, end, 128):
+            tokens = slice(first, min(first + 128, end))
             x = a["x"][:, tokens, heads].double().transpose(1, 2)
             B, C = (a[name][:, tokens, groups].double().transpose(1, 2) for name in "BC")
             step = softplus(a["dt"][:, tokens, heads].double() + a["dt_bias"][heads]).mT[..., None]
             cumulative = (step * a["A"][heads, None, None]).cumsum(2)
-            masked = (cumulative - cumulative.mT).exp().tril() * (C @ B.mT)
+            masked = (cumulative - cumulative.mT).tril().exp().tril() * (C @ B.mT)
             outputs.append(masked @ (step * x) + cumulative.exp() * (C @ state.mT) + a["D"][heads, None, None] * x)
             state = cumulative[:, :, -1:].exp() * state + ((cumulative[:, :, -1:] - cumulative).exp() * step * x).mT @ B
         states.append(state)
@@ -71,3 +73,33 @@ def errors(
     return float((y - expected[0]).norm() / expected[0].norm()), float(
         (states - expected[1]).norm() / expected[1].norm()
     )
+
+
+def differentiable(a: dict[str, Any]) -> list[str]:
+    return [name for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias") if a[name] is not None]
+
+
+def gradients(scan: Callable[..., Any], a: dict[str, Any], grad_y: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By torch's autograd, through a scan that returns y first."""
+    leaves = {name: a[name].detach().requires_grad_() for name in differentiable(a)}
+    y = scan(**a | leaves)[0]
+    return dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), grad_y), strict=True))
+
+
+def exact_gradients(a: dict[str, Any], grad_y: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The derivatives of `exact`, a few heads at a time. Their arrays are cut out first, to keep that cheap."""
+    results = {name: torch.zeros_like(a[name], dtype=torch.float64) for name in differentiable(a)}
+    group_heads = a["x"].shape[2] // a["B"].shape[2]
+    count = math.gcd(group_heads, 8)
+    for first in range(0, a["x"].shape[2], count):
+        heads, group = slice(first, first + count), slice(first // group_heads, first // group_heads + 1)
+        own = {name: (..., group if name in "BC" else heads) for name in results}
+        own = {name: (*index, slice(None)) if a[name].ndim == 4 else index for name, index in own.items()}
+        part = a | {name: a[name][index].double() for name, index in own.items()}
+        for name, gradient in gradients(lambda **b: exact(b, slice(None)), part, grad_y[:, :, heads].double()).items():
+            results[name][own[name]] += gradient
+    return results
+
+
+def gradient_errors(results: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> dict[str, float]:
+    return {name: float((results[name] - exact).norm() / exact.norm()) for name, exact in expected.items()}

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import numpy as np
@@ -7,57 +6,17 @@ from ml_dtypes import bfloat16
 
 from opspec import ArgumentError
 from opspec.ops import ssd_scan, ssd_step
+from tests.ops.mamba.ssd_cases import arguments, assert_close, by_seq_idx, tokens
 
 HOPPER = ["hopper", "hopper2", "hopper3", "hopper_split", "hopper_split2"]
 VARIANTS = [*HOPPER, "mma", "mma_split", "portable"]
-# Relative to the whole result. A few roundings of tensor cores' operands, and one of the result, mostly cancel.
-TOLERANCE = {np.float32: 1e-6, np.float16: 6e-4, bfloat16: 5e-3}
-
-
-def arguments(lengths, dtype=bfloat16, heads=2, p=16, groups=1, n=16, seed=0):
-    """Packed sequences with every option. x, B and C are slices of one projection."""
-    rng, length = np.random.default_rng(seed), sum(lengths)
-
-    def normal(*shape, dtype=np.float32):
-        return rng.standard_normal(shape).astype(dtype)
-
-    projection = normal(1, length, heads * p + 2 * groups * n, dtype=dtype)
-    x, B, C = np.split(projection, [heads * p, heads * p + groups * n], axis=2)
-    return {
-        "x": x.reshape(1, length, heads, p),
-        "dt": normal(1, length, heads),
-        "A": -np.exp(normal(heads)),
-        "B": B.reshape(1, length, groups, n),
-        "C": C.reshape(1, length, groups, n),
-        "D": normal(heads, p),
-        "z": normal(1, length, heads, p, dtype=dtype),
-        "dt_bias": normal(heads) - 4,
-        "dt_softplus": True,
-        "initial_state": normal(len(lengths), heads, p, n),
-        "cu_seqlens": np.array([0, *itertools.accumulate(lengths)], np.int32),
-    }
-
-
-def tokens(a, index):
-    return a | {name: a[name][:, index] for name in ("x", "dt", "B", "C", "z")}
-
-
-def assert_close(results, expected, dtype, tolerance=None):
-    for result, exact in zip(results, expected, strict=True):
-        result, exact = result.astype(np.float64), exact.astype(np.float64)
-        assert result.shape == exact.shape
-        assert np.linalg.norm(result - exact) <= (tolerance or TOLERANCE[dtype]) * np.linalg.norm(exact)
 
 
 def run(a, variant):
     return ssd_scan.specialize(variant=variant)(**a)
 
 
-@pytest.fixture(autouse=True)
-def _on_simulated_hopper(request, monkeypatch):
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setenv("OPSPEC_BACKEND", "sim")
-        monkeypatch.setenv("OPSPEC_SIM_ARCH", "sm_90a")
+pytestmark = pytest.mark.usefixtures("on_simulated_hopper")
 
 
 @pytest.mark.parametrize("scan", [ssd_scan, ssd_scan.reference], ids=["kernel", "reference"])
@@ -123,6 +82,20 @@ def test_a_nan_stays_in_its_own_sequence(variant, before):
     assert np.isnan(y[:, spoiled].astype(np.float32)).all()
     np.testing.assert_array_equal(np.delete(y, spoiled, axis=1), np.delete(clean[0], spoiled, axis=1))
     np.testing.assert_array_equal(states[::2], clean[1][::2])
+
+
+@pytest.mark.parametrize("variant", ["hopper", "mma_split", "portable"])
+@pytest.mark.parametrize("spoiled", [None, "x", "dt", "B", "C"])
+def test_seq_idx_parts_sequences_as_offsets_do_even_where_one_holds_a_nan(variant, spoiled):
+    a = arguments([4, 3, 5] if spoiled or variant == "portable" else [64, 3, 70])
+    a["initial_state"][1:] = 0
+    y, states = ssd_scan.reference(**a)
+    if spoiled:
+        a[spoiled][:, 4] = np.nan
+    result, final = run(by_seq_idx(a), variant)
+    kept = np.arange(y.shape[1]) if spoiled is None else np.r_[0:4, 7:12]
+    assert_close((result[:, kept], final), (y[:, kept], states[-1:]), bfloat16)
+    assert np.isnan(result[:, 4].astype(np.float32)).all() == bool(spoiled)
 
 
 @pytest.mark.parametrize("variant", ["hopper", "mma_split", "portable"])
@@ -197,6 +170,7 @@ def test_misaligned_views_give_what_dense_copies_give():
         (lambda a: a | {name: a[name].repeat(2, axis=0) for name in ("x", "dt", "B", "C", "z")}, "one row"),
         (lambda a: a | {"cu_seqlens": np.int32([0]), "initial_state": None}, "must hold a sequence"),
         (lambda a: a | {"cu_seqlens": np.int32([0, 1, 4])}, "initial_state has shape"),
+        (lambda a: a | {"seq_idx": np.zeros((1, 4), np.int32)}, "not by both"),
     ],
 )
 def test_inconsistent_arguments_are_refused(change, message):

@@ -1,0 +1,181 @@
+"""The kernels of `ssd_scan`'s backward (templates/mamba/ssd_backward), and which of them a call takes."""
+
+from typing import Any, NamedTuple
+
+from opspec.ops.mamba.ssd_arguments import (
+    B_SHAPE,
+    BATCH,
+    CHANNELS,
+    GROUPS,
+    HEAD_DIM,
+    HEADS,
+    LENGTH,
+    PACKED,
+    SEQUENCES,
+    STATE_DIM,
+    STATE_SHAPE,
+    X_SHAPE,
+    T,
+    rows_aligned,
+)
+from opspec.spec.arguments import Tensor
+from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
+from opspec.spec.formats import bf16, f16, f32, f64, u32
+from opspec.spec.kernels import Kernel, Variant
+from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Param, aligned, given
+
+_GROUP_HEADS = HEADS // GROUPS
+_SLICES = ceil_div(HEAD_DIM, CHANNELS)
+_TABLE_ROWS = where(T.among(f32), 3, 2)  # of a StepTable
+_ALIGNED = rows_aligned("grad_y", "grad_x", "grad_B", "grad_C") & (~given("z") | aligned("grad_z", 16))
+_BLOCK_HEADS = Param("BLOCK_HEADS", (1, 2), default=2)
+_BLOCK_OVERHEAD = 3  # what a block of gradients.cu.j2 takes to start and end, in the time of one slice
+
+
+def _kernel(name: str, grid: Any, block: Size, **options: Any) -> Kernel:
+    return Kernel(f"mamba/ssd_backward/{name}.cu.j2", grid=grid, block=block, **options)
+
+
+def _only_if(condition: Size, size: Size) -> Size:
+    return where(condition, size, 0)
+
+
+def _plain_kernels(repairs: bool) -> tuple[list[Kernel], dict[str, Tensor]]:
+    """With `repairs` they follow the chunked kernels, and only a call with seq_idx launches them."""
+    needed = given("seq_idx") if repairs else True
+    sequences, define = _only_if(needed, SEQUENCES), {"REPAIRS": repairs}
+    kernels = [
+        _kernel("plain_heads", sequences * HEADS, 32 * minimum(HEAD_DIM, 32), min_blocks=1, define=define),
+        _kernel(
+            "plain_groups", sequences * GROUPS * STATE_DIM, 32 * minimum(_GROUP_HEADS, 16), min_blocks=1, define=define
+        ),
+    ]
+    return kernels, {
+        "running": Tensor(f64, sequences, *STATE_SHAPE[1:]),
+        "readouts": Tensor(f64, _only_if(needed, BATCH), LENGTH, HEADS),
+        "spoiled": Tensor(u32, _only_if(given("seq_idx") & repairs, 1), fill=0),
+    }
+
+
+def _closing_kernels(slots: Size) -> tuple[list[Kernel], dict[str, Tensor]]:
+    numbers = 2 + _only_if(given("grad_D"), HEAD_DIM)
+    kernels = [
+        _kernel("padding", _only_if(PACKED, minimum(LENGTH, SM_COUNT)), 256),
+        _kernel("parameter_sums", ceil_div(HEADS * numbers, 8), 256),
+    ]
+    skip_sums = Tensor(f32, _only_if(given("grad_D"), slots), HEADS, HEAD_DIM)
+    return kernels, {"head_sums": Tensor(f32, slots, HEADS, 2), "skip_sums": skip_sums}
+
+
+class _Tiling(NamedTuple):
+    chunk: Size  # tokens between stored states
+    width: Size  # columns of the state in one pass
+    band: int  # BAND in gradients_shared.cuh
+
+    @property
+    def gradients_bytes(self) -> Size:
+        """The size of `Shared` in gradients_shared.cuh, to choose a tiling by before anything is compiled."""
+        chunk, width, band = self
+        tiles = 2 * chunk * width + 4 * chunk * CHANNELS + 2 * CHANNELS * width
+        floats = (
+            chunk * (chunk + band) // 2
+            + (2 * _TABLE_ROWS + 3) * chunk
+            + chunk // 16 * (chunk + CHANNELS + 1)
+            + CHANNELS
+        )
+        return ceil_div(tiles * T.size + 4 * floats, 1024) * 1024
+
+
+def _tiling(chunk: int, most_width: int, band: int) -> _Tiling:
+    width: Size = most_width
+    for narrower in (64, 32, 16):
+        width = where(narrower >= STATE_DIM, minimum(narrower, most_width), width)
+    return _Tiling(chunk, width, band)
+
+
+def _largest_tiling_that_fits() -> _Tiling:
+    best = _tiling(32, 64, 32)
+    for larger in (_tiling(64, 64, 32), _tiling(64, 128, 32), _tiling(128, 128, 32)):
+        fits = larger.gradients_bytes <= SHARED_LIMIT
+        best = _Tiling(where(fits, larger.chunk, best.chunk), where(fits, larger.width, best.width), 32)
+    return best
+
+
+def _splits(blocks: Size) -> Size:
+    """Among how many blocks to share each group's heads, so that the waves of blocks end soonest."""
+
+    def time(splits: int) -> Size:
+        return (
+            ceil_div(blocks * splits, SM_COUNT) * (ceil_div(_GROUP_HEADS, splits) * _SLICES + _BLOCK_OVERHEAD)
+            + splits // 2
+        )
+
+    # The least time, with its number of splits in the low digits.
+    return minimum(minimum(*(time(splits) * 32 + splits for splits in (1, 2, 3, 4, 8, 16))) % 32, _GROUP_HEADS)
+
+
+def _states_kernel(tiling: _Tiling, passes: Size) -> Kernel:
+    step = minimum(tiling.chunk, 128 // T.size)
+    stage = step * (tiling.width + _BLOCK_HEADS * CHANNELS) * T.size + _BLOCK_HEADS * _TABLE_ROWS * 4 * tiling.chunk
+    stages = minimum(
+        (SHARED_LIMIT - 1024) // stage, maximum(110_000 // stage, 2), 4
+    )  # two blocks to an SM, if it has room
+    blocks = 2 * SEQUENCES * GROUPS * ceil_div(_GROUP_HEADS * _SLICES, _BLOCK_HEADS) * passes
+    define = {"STEP": step, "STAGES": stages}
+    return _kernel("states", blocks, 2 * CHANNELS * _BLOCK_HEADS, shared="Shared", min_blocks=2, define=define)
+
+
+def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
+    chunk, width, _ = tiling
+    slots = where(PACKED, LENGTH // chunk + SEQUENCES, BATCH * ceil_div(LENGTH, chunk))
+    passes, splits, shared = ceil_div(STATE_DIM, width), _splits(slots * GROUPS), tiling.gradients_bytes
+    gated_runs = _only_if(given("z"), BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8))
+    group_elements = _only_if(splits > 1, BATCH * LENGTH * GROUPS * STATE_DIM)
+    (repairs, repair_scratch), (closing, closing_scratch) = _plain_kernels(repairs=True), _closing_kernels(slots)
+    kernels = [
+        _kernel("steps", ceil_div(slots * HEADS, 8), 256),
+        _kernel("gate", ceil_div(gated_runs, 256), 256),
+        _states_kernel(tiling, passes),
+        _kernel(
+            "gradients",
+            slots * GROUPS * splits,
+            2 * chunk,
+            shared="Shared",
+            min_blocks=1,
+            define={"SPLITS": splits},
+        ),
+        _kernel("group_sums", (ceil_div(group_elements, 256), 2), 256, define={"SPLITS": splits}),
+        _kernel("step_gradients", ceil_div(slots * HEADS, 8), 256),
+    ]
+    states = Tensor(T, slots, HEADS, _SLICES, passes, CHANNELS, width)
+    scratch = {
+        "tables": Tensor(f32, slots, HEADS, _TABLE_ROWS, chunk),
+        "grad_ungated": Tensor(T, _only_if(given("z"), BATCH), *X_SHAPE[1:]),
+        "states": states,
+        "state_gradients": states,
+        "step_terms": Tensor(f32, slots, HEADS, 3, chunk),
+        "group_shares": Tensor(f32, _only_if(splits > 1, splits), 2, *B_SHAPE),
+    }
+    sizes = {"SEQUENCES": SEQUENCES, "SLOTS": slots, "CHUNK": chunk, "WIDTH": width, "CHANNELS": CHANNELS}
+    return Variant(
+        name,
+        [*kernels, *repairs, *closing],
+        when=when & (STATE_DIM <= 256) & (shared <= SHARED_LIMIT),
+        scratch=scratch | repair_scratch | closing_scratch,
+        define=sizes | {"WGMMA": wgmma, "ALIGNED": wgmma or _ALIGNED},
+    )
+
+
+def _portable() -> Variant:
+    (kernels, scratch), (closing, closing_scratch) = _plain_kernels(repairs=False), _closing_kernels(SEQUENCES)
+    define = {"SEQUENCES": SEQUENCES, "SLOTS": SEQUENCES}
+    return Variant("portable", [*kernels, *closing], scratch=scratch | closing_scratch, define=define)
+
+
+VARIANTS = [
+    _chunked(
+        "hopper", _tiling(128, 128, 64), wgmma=True, when=(ARCH == 90) & T.among(bf16, f16) & (HEAD_DIM > 32) & _ALIGNED
+    ),
+    _chunked("mma", _largest_tiling_that_fits(), wgmma=False, when=(ARCH >= 80) | T.among(f16)),
+    _portable(),
+]

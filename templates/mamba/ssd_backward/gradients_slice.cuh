@@ -1,0 +1,193 @@
+{% include "mamba/ssd_backward/gradients_shared.cuh" %}
+// One warp's 16 tokens of one slice: the formulas of chunk.cuh, in the order in which gradients.cu.j2 calls them.
+//
+// A token's own term (j = i) is kept out of the matmuls. It passes through no decay, and where decays are steep its
+// rounding would swamp the terms that do.
+
+// What a warp sums over a group's slices.
+struct GroupSums {
+  Tile<WIDTH> dB, dC;
+  RowVector own_dscores;  // the diagonal of dscores
+};
+
+struct SliceWork {
+  Shared& shared;
+  Stage& stage;
+  const StepTable& table;
+  int row;                             // the warp's first token
+  RowVector direct{}, earlier{}, later{};  // this lane's shares of StepTerms
+  float overlap = 0.0f;
+
+  __forceinline__ SliceWork(uint32_t slice, int row)
+      : shared(shared_within_loop(slice)), stage(shared.stages[slice % 2]), table(shared.tables[slice % 2]), row(row) {}
+
+  using Rows = Operand<T, CHANNELS>;
+  __forceinline__ RowVector steps() const { return RowVector::load(table.step + row); }
+
+  // The terms with H. Returns what H gives to y.
+  __forceinline__ Tile<CHANNELS> from_entering_state(GroupSums& sums) {
+    Tile<CHANNELS> y;
+    Mma::start<WIDTH>(y, tile_view(shared.c, row), tile_view(shared.h).transposed(), false);
+    const auto carry = RowVector::of([&](Place p) { return table.carry(row + p.row); });
+    const auto dy = Rows::load(tile_view(stage.dy, row));
+    Mma::start(sums.dC, Rows::of([&](Place p) { return dy[p] * carry[p]; }), tile_view(shared.h));
+    if (is_loader(row)) overlap = table.carry(CHUNK - 1) * states_overlap();
+    Mma::wait(y, sums.dC);
+
+    for_places<CHANNELS>([&](Place p) { earlier[p] = fmaf(y[p], dy[p], earlier[p]); });
+    for_rows([&](Place p) { earlier[p] *= carry[p]; });
+    y.scale(carry);
+    return y;
+  }
+
+  // The terms with G. Returns what G gives to u.
+  __forceinline__ Tile<CHANNELS> from_leaving_state(GroupSums& sums) {
+    Tile<CHANNELS> u;
+    Mma::start<WIDTH>(u, tile_view(shared.b, row), tile_view(shared.g).transposed(), false);
+    const auto step = steps(), remain = RowVector::of([&](Place p) { return table.remain(row + p.row); });
+    const auto x = Rows::load(tile_view(stage.x, row));
+    Mma::start(sums.dB, Rows::of([&](Place p) { return x[p] * (remain[p] * step[p]); }), tile_view(shared.g));
+    Mma::wait(u, sums.dB);
+
+    u.scale(remain);
+    for_places<CHANNELS>([&](Place p) { direct[p] = fmaf(u[p], x[p], direct[p]); });
+    for_rows([&](Place p) { later[p] = direct[p] * step[p]; });
+    return u;
+  }
+
+  // The terms between a token j of this warp and the later tokens i of the chunk.
+  __forceinline__ void from_later_tokens(Tile<CHANNELS>& u) {
+    const auto step = steps();
+    RowVector outgoing{};  // pair[j][i] / step[j], summed over i
+#pragma unroll 1
+    for (int first = band_start(row); first < CHUNK; first += PIECE) {
+      Tile<PIECE> scores, dscores;
+      Mma::start<WIDTH>(scores, tile_view(shared.b, row), tile_view(shared.c, first).transposed(), false);
+      Mma::start<CHANNELS>(dscores, tile_view(stage.x, row), tile_view(stage.dy, first).transposed(), false);
+      auto decay = Tile<PIECE>::of([&](Place p) { return fast_exp2(table.between(row + p.row, first + p.column)); });
+      decay.keep_upper(row - first + 1);
+      Mma::wait(scores, dscores, u);
+
+      ColumnVector<PIECE> incoming{};  // pair[j][i], summed over j
+      for_places<PIECE>([&](Place p) {
+        scores[p] *= decay[p];
+        const float pair = scores[p] * dscores[p];
+        outgoing[p] += pair;
+        incoming[p] = fmaf(pair, step[p], incoming[p]);
+        dscores[p] *= decay[p] * step[p];
+      });
+      Mma::start(u, Operand<T, PIECE>::round(scores), tile_view(stage.dy, first));
+      shared.dscores.add(row, first, dscores);
+      incoming.store_sums(shared.sums.pairs[row / 16] + first);
+      Mma::wait(u);
+    }
+    // Summed from token k on, incoming - outgoing leaves the pairs with j < k <= i.
+    for_rows([&](Place p) { direct[p] += outgoing[p], earlier[p] -= outgoing[p] * step[p]; });
+  }
+
+  // Adds each token's own term, leaves dx in place of the warp's rows of x, and leaves its SliceSums.
+  // `own_scores` is B . C of each token.
+  __forceinline__ void finish(const Tile<CHANNELS>& u, GroupSums& sums, const RowVector& own_scores) {
+    const auto step = steps();
+    const auto x = Rows::load(tile_view(stage.x, row)), dy = Rows::load(tile_view(stage.dy, row));
+    const auto dx = Rows::of([&](Place p) { return fmaf(step[p], fmaf(own_scores[p], dy[p], u[p]), {{ "shared.skip[p.column] * dy[p]" if has_D else "0.0f" }}); });
+    Mma::sync();  // the other warps' matmuls have read x
+    dx.store(tile_view(stage.x, row));
+
+    RowVector own{};
+    ColumnVector<CHANNELS> skips{};
+    for_places<CHANNELS>([&](Place p) { own[p] = fmaf(x[p], dy[p], own[p]), skips[p] = fmaf(x[p], dy[p], skips[p]); });
+    for_rows([&](Place p) { direct[p] += own[p] * own_scores[p], sums.own_dscores[p] += own[p] * step[p]; });
+    if constexpr (has_grad_D) skips.store_sums(shared.sums.skips[row / 16]);
+    direct.summed().store(shared.sums.rows.direct + row);
+    earlier.summed().store(shared.sums.rows.earlier + row);
+    later.summed().store(shared.sums.rows.later + row);
+    overlap = warp_sum(overlap);
+    if (threadIdx.x % 32 == 0) shared.sums.overlaps[row / 16] = overlap;
+    __syncwarp();
+  }
+
+  // Adds what the chunk's own tokens give to y, as the forward does. Only the gate's gradient needs y.
+  // skip(channel) is D.
+  template <class Skip> __forceinline__ void complete_output(Tile<CHANNELS>& y, Skip skip) {
+#pragma unroll 1
+    for (int first = 0; first < band_end(row); first += PIECE) {
+      Tile<PIECE> masked;
+      Mma::start<WIDTH>(masked, tile_view(shared.c, row), tile_view(shared.b, first).transposed(), false);
+      Mma::wait(masked);
+      for_places<PIECE>([&](Place p) { masked[p] *= fast_exp2(table.between(first + p.column, row + p.row)) * table.step[first + p.column]; });
+      masked.keep_lower(row - first);
+      Mma::start(y, Operand<T, PIECE>::round(masked), tile_view(stage.x, first));
+      Mma::wait(y);
+    }
+{% if has_D %}
+    const auto x = Rows::load(tile_view(stage.x, row));
+    for_places<CHANNELS>([&](Place p) { y[p] = fmaf(skip(p.column), x[p], y[p]); });
+{% endif %}
+  }
+
+  // This thread's share of <G, H>.
+  __forceinline__ float states_overlap() const {
+    constexpr int RUN = 16 / sizeof(T), COUNT = CHANNELS * WIDTH;
+    float sum = 0.0f;
+#pragma unroll
+    for (int first = 0; first < COUNT; first += LOADERS * RUN) {
+      const int at = first + threadIdx.x % LOADERS * RUN;
+      if (COUNT % (LOADERS * RUN) && at >= COUNT) break;
+      const auto g = Vector<T, RUN>::load(shared.g.at(0, 0) + at), h = Vector<T, RUN>::load(shared.h.at(0, 0) + at);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) sum = fmaf(g[i], h[i], sum);
+    }
+    return sum;
+  }
+};
+
+// B . C for each of a warp's tokens.
+__forceinline__ RowVector own_token_scores(Shared& shared, int row) {
+  RowVector scores{};
+#pragma unroll 1
+  for (int column = 0; column < WIDTH; column += 16) {
+    const auto b = Operand<T, 16>::load(tile_view(shared.b, row, column)), c = Operand<T, 16>::load(tile_view(shared.c, row, column));
+    for_places<16>([&](Place p) { scores[p] = fmaf(b[p], c[p], scores[p]); });
+  }
+  return scores.summed();
+}
+
+// Adds up a slice's SliceSums over the warps, into its head's StepTerms and its channels' part of grad_D.
+// The last warps do it, since they have the fewest pieces.
+__forceinline__ void publish(const SliceSums& sums, StepTerms& terms, bool add, float* skips, int channels) {
+  const int token = THREADS - 1 - threadIdx.x;
+  if (token >= CHUNK) return;
+  float direct = sums.rows.direct[token], earlier = sums.rows.earlier[token], later = sums.rows.later[token];
+#pragma unroll
+  for (int warp = 0; warp < WARPS; ++warp) {
+    if (16 * warp < band_end(token)) earlier += sums.pairs[warp][token];
+    if (token == CHUNK - 1) earlier += sums.overlaps[warp];
+  }
+  if (add) direct += terms.direct[token], earlier += terms.earlier[token], later += terms.later[token];
+  terms.direct[token] = direct, terms.earlier[token] = earlier, terms.later[token] = later;
+
+  for (int channel = token; has_grad_D && channel < min(channels, CHANNELS); channel += CHUNK) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) sum += sums.skips[warp][channel];
+    skips[channel] = sum;
+  }
+}
+
+// dB += dscores C and dC += dscores^T B, once dscores has all the slices. The whole block calls it.
+__forceinline__ void add_score_gradients(GroupSums& sums, Shared& shared, int row) {
+  const RowVector own = sums.own_dscores.summed();
+  if (threadIdx.x % 4 == 0) for_rows([&](Place p) { shared.dscores.at(row + p.row, row + p.row) = own[p]; });
+  __syncthreads();
+#pragma unroll 1
+  for (int first = band_start(row); first < CHUNK; first += 16) {
+    Mma::start(sums.dB, Operand<T, 16>::of([&](Place p) { return shared.dscores.at(row + p.row, first + p.column); }), tile_view(shared.c, first));
+    Mma::wait(sums.dB);
+  }
+#pragma unroll 1
+  for (int first = 0; first < band_end(row); first += 16) {
+    Mma::start(sums.dC, Operand<T, 16>::of([&](Place p) { return shared.dscores.at(first + p.column, row + p.row); }), tile_view(shared.b, first));
+    Mma::wait(sums.dC);
+  }
+}
