@@ -37,9 +37,9 @@ def milliseconds(function: Callable[[], object]) -> float:
 def slowest_launch(call: Callable[[], object]) -> float:
     launch, times = sim.launch, []
 
-    def timed(*arguments: object) -> None:
+    def timed(*arguments: object, **attributes: object) -> None:
         started = time.process_time()
-        launch(*arguments)
+        launch(*arguments, **attributes)
         times[-1].append(1000 * (time.process_time() - started))
 
     with mock.patch.object(sim, "launch", timed):

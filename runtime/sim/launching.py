@@ -85,10 +85,16 @@ def launch(
         state.attach(History(memory.timeline, order.count, pdl))
         state.attach(GlobalMemory(memory, module, cooperative))
         watchers: tuple[Watcher, ...] = (ABSENT_LANES, WGMMA_REGISTERS)
-        if schedule.sample:
-            _run_sample(state, module, memory)
-        else:
-            _run(state, module, memory, schedule, watchers[:1] if module.locals_are_registers else watchers)
+        before = [(data, data.copy()) for variable, data in module.variables.values() if variable.space == "global"]
+        try:
+            if schedule.sample:
+                _run_sample(state, module, memory)
+            else:
+                _run(state, module, memory, schedule, watchers[:1] if module.locals_are_registers else watchers)
+                before.clear()
+        finally:  # a launch that did not run whole must not leave, say, a counter half way for the next call
+            for data, saved in before:
+                data[:] = saved
 
 
 def _run(state: Launch, module: Module, memory: Memory, schedule: Schedule, watchers: tuple[Watcher, ...]) -> None:

@@ -47,7 +47,10 @@ class Probe:
     in_map: Map = Map((8,), (8,))
     out_map: Map = Map((8,), (8,))
     arch: str = "sm_90a"
-    grid: int = 1
+    ptx: str = ""  # in place of a template
+    grid: int | tuple = 1
+    cluster: tuple = (1, 1, 1)
+    cooperative: bool = False
     block: int = 32
     shared: int = 4096
 

@@ -28,7 +28,7 @@ def compiled(probe, folder=KERNELS):
         numbers = {name: value for name, value in probe.variables.items() if name not in texts}
         numbers["ARCH"], template = int(probe.arch[3:5]), f"{probe.template}.cu.j2"
         plan = KernelPlan("probe", template, PARAMETERS, (), (), 0, (probe.block, 1), {}, numbers, {}, texts)
-        _binaries[key] = build(plan, probe.arch, Sources.of(template, folder)).binary
+        _binaries[key] = build(plan, probe.arch, Sources.of(plan, folder)).binary
     return _binaries[key]
 
 
@@ -49,11 +49,17 @@ def _parameters(probe, addresses, encode):
     return pointers + [encode(at, m.itemsize, m.shape, m.strides, m.box, m.swizzle) for at, m in maps]
 
 
-def simulate(probe, folder=KERNELS):
+def _grid(probe):
+    return probe.grid if isinstance(probe.grid, tuple) else (probe.grid, 1, 1)
+
+
+def simulate(probe, folder=KERNELS, schedule=None):
     memory, arrays = sim.Memory(), _arrays(probe)
     addresses = list(map(memory.map, ("in", "table", "out"), arrays, ("input", "input", "inout")))
-    module, parameters = sim.load(compiled(probe, folder).ptx), _parameters(probe, addresses, sim.encode_tensor_map)
-    sim.launch(module, "probe", (probe.grid, 1, 1), (probe.block, 1, 1), probe.shared, parameters, memory)
+    module = sim.load(probe.ptx or compiled(probe, folder).ptx)
+    shape = _grid(probe), (probe.block, 1, 1), probe.shared, _parameters(probe, addresses, sim.encode_tensor_map)
+    attributes = {"cluster": probe.cluster, "cooperative": probe.cooperative}
+    sim.launch(module, "probe", *shape, memory, schedule or sim.Schedule(), **attributes)
     return arrays[-1]
 
 
@@ -62,17 +68,32 @@ def hopper():
     return device.get(0) if driver.start() is None and device.get(0).arch == "sm_90a" else None
 
 
+def _configuration(probe):
+    cuda = driver.bindings()
+    config, attribute = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = _grid(probe)
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = probe.block, 1, 1, probe.shared
+    if probe.cluster == (1, 1, 1):
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = probe.cooperative
+    else:
+        attribute.id, size = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, attribute.value.clusterDim
+        size.x, size.y, size.z = probe.cluster
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
 def run_on_gpu(probe):
-    gpu, binary, arrays = hopper(), compiled(probe), _arrays(probe)
-    function = modules.load(gpu, binary.cubin if probe.arch == gpu.arch else binary.ptx, "probe", True)
+    gpu, arrays = hopper(), _arrays(probe)
+    image = probe.ptx or (compiled(probe).cubin if probe.arch == gpu.arch else compiled(probe).ptx)
+    function = modules.load(gpu, image, "probe", True)
     with gpu.outside_capture():
         addresses = [int(driver.call("cuMemAlloc", array.nbytes)) for array in arrays]
         for address, array in zip(addresses, arrays, strict=True):
             driver.call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
         values = [np.frombuffer(item, np.uint8) for item in _parameters(probe, addresses, tensor_map.encode_tensor_map)]
         pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        shape = (probe.grid, 1, 1, probe.block, 1, 1, probe.shared)
-        driver.call("cuLaunchKernel", function, *shape, 0, pointers.ctypes.data, 0)
+        driver.call("cuLaunchKernelEx", _configuration(probe), function, pointers.ctypes.data, 0)
         driver.call("cuMemcpyDtoH", arrays[-1].ctypes.data, addresses[-1], probe.out_bytes)
         for address in addresses:
             driver.call("cuMemFree", address)

@@ -77,7 +77,7 @@ class Findings:
         frames, (file, line) = list(site.location.chain()), site.location.own_lines()[0]
         depth = frames.index((file, line)) if frames else 0
         lines = [f"{file}:{line}: {fault}", f"in {thread}, at `{site.opcode}` [{fault.kind}]"]
-        lines += [f"inside {name}:{number}" for name, number in reversed(frames[:depth])]
+        lines += [f"inside {name.rpartition('/include/')[2]}:{number}" for name, number in reversed(frames[:depth])]
         lines += [f"called from {name}:{number}" for name, number in frames[depth + 1 :]]
         if fault.kind == "unsupported":
             return NotSimulated("\n  ".join(lines))

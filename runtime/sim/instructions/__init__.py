@@ -18,4 +18,5 @@ from opspec.runtime.sim.instructions import (  # noqa: F401
     system_calls,
     warp,
     warpgroup,
+    wmma,
 )

@@ -10,6 +10,7 @@ from opspec.runtime.sim.engine.cohort import Step
 from opspec.runtime.sim.engine.decoder import Decoder, interleave
 from opspec.runtime.sim.engine.layout import Unsupported
 from opspec.runtime.sim.engine.table import instruction
+from opspec.runtime.sim.instructions import microscaling
 from opspec.runtime.sim.ptx.exact import sum_to_odd
 from opspec.runtime.sim.ptx.formats import (
     FORMATS,
@@ -147,6 +148,8 @@ def _chain(stages: list[_Stage]) -> _Stage:
 @instruction("cvt")
 def _convert(op: Decoder) -> Step:
     to, source = op.take_type(), op.take_type()
+    if to in microscaling.TYPES or source in microscaling.TYPES:
+        return microscaling.conversion(op, to, source)
     if "b" in (to.rstrip("0123456789"), source.rstrip("0123456789")) or source == "tf32":
         raise Unsupported
     convert, packed = _scalar(op, to.removesuffix("x2"), source.removesuffix("x2")), DTYPES[to]

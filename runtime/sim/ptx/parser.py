@@ -115,6 +115,12 @@ class _Parser:
         self.program = Program()
         self.files = files
         self.scope = self.top = _Scope(None)
+        for number in (
+            0,
+            1,
+        ):  # the driver's own part of shared memory, where cooperative groups keep large tiles' state
+            name = f"%reserved_smem_offset_{number}"
+            self.top.operands[name] = Symbol(Variable(name, "shared", 1024, 16, "b8"))
         self.function = Function("", False, [], [], {})
         self.location = Location("PTX", 1)
         self.merged = False

@@ -30,8 +30,7 @@ DTYPES: dict[str, np.dtype] = {
 }
 WIDEST = 32  # bytes in one access
 RAW: dict[int, np.dtype] = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)}
-# opspec's device library, and NVIDIA's headers from its wheels or its toolkit.
-_LIBRARY_HEADER = re.compile(r"^lib/|(^|/)(nvidia|cuda[-.\d]*)/(.*/)?include/|__nv_nvrtc_builtin_header")
+_NVIDIA_HEADER = re.compile(r"(^|/)(nvidia|cuda[-.\d]*)/(.*/)?include/|__nv_nvrtc_builtin_header")
 
 
 class Location(NamedTuple):
@@ -48,9 +47,14 @@ class Location(NamedTuple):
             yield from self.caller.chain()
 
     def own_lines(self) -> list[tuple[str, int]]:
-        """Return the frames in the user's code, innermost first, or the outermost frame if all are in headers."""
+        """Return the frames in the user's code, innermost first, or the outermost frame if all are in libraries."""
         frames = list(self.chain()) or [(self.file, self.line)]
-        return [frame for frame in frames if not _LIBRARY_HEADER.search(frame[0])] or frames[-1:]
+        own = [(file, line) for file, line in frames if not (file.startswith("lib/") or _NVIDIA_HEADER.search(file))]
+        return own or frames[-1:]
+
+    @property
+    def is_nvidias(self) -> bool:
+        return bool(_NVIDIA_HEADER.search(self.file))
 
     def __str__(self) -> str:
         return ", called from ".join(f"{file}:{line}" for file, line in self.own_lines())

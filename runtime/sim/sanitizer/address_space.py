@@ -71,7 +71,8 @@ class AddressSpace:
         if space == "shared":
             size = self.launch.shared_bytes if variable.external else variable.size
             name = f"the {'dynamic ' * variable.external}shared array `{source_name(variable.name)}`"
-            return Region(name, start, size, owner="block", copies=len(wave.blocks), initialised=False)
+            reserved = variable.name.startswith("%")  # cooperative groups clear their bits there one by one
+            return Region(name, start, size, owner="block", copies=len(wave.blocks), initialised=reserved)
         if space == "local":  # a structure passed to a function may have padding that nothing wrote
             padded = variable.space == "param" or self.global_memory.locals_are_registers
             return Region("a local array", start, variable.size, owner="thread", copies=wave.size, initialised=padded)

@@ -46,6 +46,13 @@ TYPED: dict[str, Callable[..., np.ndarray]] = {
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
     "shr": lambda a, b: a >> b.clip(0, 63),
 }
+_LOGICAL: dict[str, Callable[..., np.ndarray]] = {
+    "mov": lambda a: a,
+    "not": np.logical_not,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "xor": np.logical_xor,
+}
 
 
 class _Excess(NamedTuple):
@@ -99,6 +106,13 @@ def operand_readers(op: Decoder, operand: Operand, name: str) -> tuple[_Exact, _
     return exact, taken
 
 
+def _predicate_reader(op: Decoder, operand: Operand) -> _Exact:
+    if not isinstance(operand, Register):
+        return op.source(operand, "pred")
+    key, negated = op.key(operand), operand.negated
+    return lambda c: (c.wave.state(Values).exact(c, key) != 0) != negated
+
+
 def _narrowed_parameter(op: Decoder) -> _Exact | None:
     """The compiler loads only the low half of a 64-bit size that is cast to `int`."""
     address = op.operands[1]
@@ -111,11 +125,8 @@ def _narrowed_parameter(op: Decoder) -> _Exact | None:
 
 def _cast_within_register(op: Decoder, constant: int) -> _Exact | None:
     """A cast to 32 bits and back is a mask of 32 bits, or a shift up by 32 and one down."""
-    (value, _), (to,), sources = (
-        operand_readers(op, op.operands[1], "s64"),
-        op.keys(op.operands[0]),
-        op.keys(op.operands[1]),
-    )
+    value, (to,) = operand_readers(op, op.operands[1], "s64")[0], op.keys(op.operands[0])
+    sources = op.keys(op.operands[1])
     lowest = constant & -constant
     if op.mnemonic == "and" and constant == 0xFFFFFFFF * lowest > 0:
         return lambda c: value(c) & -lowest
@@ -141,6 +152,9 @@ def exact_result(op: Decoder) -> _Exact | None:
     """Return the exact result of an instruction that carries an excess on."""
     mnemonic, words, operands = op.mnemonic, op.modifiers, op.operands[1:]
     types = [word for word in words if word in INTEGERS]
+    if words == ["pred"] and mnemonic in _LOGICAL:
+        predicates = [_predicate_reader(op, item) for item in operands]
+        return lambda c: _LOGICAL[mnemonic](*(read(c) for read in predicates))
     if mnemonic == "ld" and types:
         return _narrowed_parameter(op)
     if not types or not {*words} <= {*INTEGERS, "lo", "wide", "to", "global"} or isinstance(operands[0], Vector):
@@ -155,7 +169,7 @@ def exact_result(op: Decoder) -> _Exact | None:
         (a, _), (b, _), first = (
             operand_readers(op, operands[0], signed),
             operand_readers(op, operands[1], signed),
-            op.source(3, "pred"),
+            _predicate_reader(op, operands[2]),
         )
         return lambda c: np.where(first(c), a(c), b(c))
     if mnemonic == "or":  # the compiler's way to add where no bits overlap

@@ -1,10 +1,12 @@
-"""Finds 32-bit arithmetic that wrapped on its way to an address or to a comparison of indices.
+"""Finds 32-bit arithmetic that wrapped on its way to an address or to a condition on indices.
 
 Hashes wrap on purpose, but their exact values point nowhere. So a value that wrapped is a fault only where the exact
 address lies in an array, or where the exact index is no larger than the arrays.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -73,24 +75,24 @@ def _address_check(op: Decoder, address: Address, key: int) -> Step:
     return check
 
 
-def _comparison_check(op: Decoder) -> Step | None:
+def _comparison(op: Decoder) -> Callable[[Cohort], np.ndarray | None] | None:
+    """Return the exact outcome of a `setp` on indices, if it may differ."""
     name, operands = op.modifiers[-1], op.operands[1:3]
-    if name not in INTEGERS:
+    if name not in INTEGERS or len(op.operands) > 3:
         return None
     (a, x), (b, y) = (operand_readers(op, item, name.replace("b", "s")) for item in operands)
     ordering, keys = _ORDERINGS.get(op.modifiers[0]), op.keys(*operands)
     of_indices = not registers(Vector(operands)) & ~op.frame.fact(_index_registers)
 
-    def check(c: Cohort) -> None:
+    def compare(c: Cohort) -> np.ndarray | None:
         values, left, right = c.wave.state(Values), a(c), b(c)
         c.wave.state(Loops).compared(op.instruction, left - right)
-        if ordering and of_indices and values.origin(keys):
-            sound = (values.plausible(left) | (left == x(c))) & (values.plausible(right) | (right == y(c)))
-            if np.count_nonzero(wrong := c.full(sound & (ordering(left, right) != ordering(x(c), y(c))))):
-                index = int(c.full(np.where(left == x(c), right, left))[wrong.argmax()])
-                _report(c, wrong, keys, op.instruction, f"though it should be {index:,}, it decides the comparison")
+        if not (ordering and of_indices and values.origin(keys)):
+            return None
+        sound = (values.plausible(left) | (left == x(c))) & (values.plausible(right) | (right == y(c)))
+        return np.where(sound, ordering(left, right), ordering(x(c), y(c)))
 
-    return check
+    return compare
 
 
 class _Overflow(Watcher):
@@ -98,9 +100,8 @@ class _Overflow(Watcher):
         site, sources, targets = op.instruction, members(op.reads), members(op.writes)
         addresses = [item for item in site.operands if isinstance(item, Address)]
         checks = [_address_check(op, item, op.key(item.base)) for item in addresses if isinstance(item.base, Register)]
-        if op.mnemonic == "setp" and (check := _comparison_check(op)):
-            checks.append(check)
-        formula = exact_result(op) if targets and isinstance(site.operands[0], Register) else None
+        analyse = _comparison if op.mnemonic == "setp" else exact_result
+        formula = analyse(op) if targets and isinstance(site.operands[0], Register) else None
 
         def followed(c: Cohort) -> None:
             values = c.wave.state(Values)
@@ -113,6 +114,11 @@ class _Overflow(Watcher):
                 values.record(c, key, 0 if exact is None else exact - as_signed(c[key]), origin)
 
         return followed
+
+    def decide(self, op: Decoder, c: Cohort) -> None:
+        guard, excess = op.instruction.guard, c.wave.state(Values).excess
+        if guard and (key := op.key(guard)) in excess and np.count_nonzero(wrong := excess[key].amounts[c.ids] != 0):
+            _report(c, wrong, [key], op.instruction, "so changes the outcome of the condition")
 
     def repeat(self, head: object, live: int, c: Cohort) -> None:
         if c.wave.steps > _SAMPLE_STEPS:

@@ -186,8 +186,9 @@ class _Race:
             self._excuse(self.found.stamps > 0, "PTX allows that of volatile stores, but either value may stay")
 
     def _excuse(self, mask: np.ndarray, note: str | None = None) -> None:
+        """What NVIDIA's headers do among themselves gets no note, since a user cannot change it."""
         if np.count_nonzero(mask):
-            if note:
+            if note and not (self.place.site.location.is_nvidias and self.other.location.is_nvidias):
                 site, first = self.place.site, int(mask.argmax())
                 self.launch.findings.note("race", site, f"{self._describe(first)}. {note}", self.other)
             self.found = self.found.where(~mask)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opspec.errors import KernelFault
+from opspec.runtime import sim
 from tests.probes import catalogue, launch
 
 PROBES = {probe.name: probe for probe in catalogue.exact_probes()}
@@ -58,6 +59,14 @@ FAULTS = [
     fault("fence too early", {FENCE: "", FINISH: FINISH + FENCE}, "missing proxy fence", STAGE, STORE),
     fault("fence in one warp", {FENCE: f"if (warp == 0) {FENCE}"}, "missing proxy fence", STAGE, STORE),
     fault("no proxy fence before a product", {FENCE: ""}, "missing proxy fence", "<uint4*>", MULTIPLY, probe=PRODUCT),
+    fault("no wgmma fence", {"wgmma_fence(d);": ""}, "missing wgmma.fence: the warpgroup's first", MULTIPLY),
+    fault("one wgmma fence for all", {"wgmma_fence(d);": "if (step == 0) wgmma_fence(d); else d[0] *= 2;",
+          "wgmma_wait<1>();": "wgmma_wait<0>(d);"}, "missing wgmma.fence: a register", MULTIPLY, "*= 2"),
+    fault("accumulator changed in flight", {"wgmma_commit();": "wgmma_commit(); d[0] = step * 0.3f;"},
+          "missing wait: write to an accumulator|a register", MULTIPLY),
+    fault("fragment changed in flight", {"wgmma_wait<0>(d);": "wgmma_wait<1>();",
+          "  float* rows": "wgmma_wait<0>(d); float* rows"},
+          "write to a fragment of A", MULTIPLY, "ldmatrix", probe=PRODUCT),
     fault("no barrier after init", {"__syncthreads();": ""}, "race in shared memory", ".init("),
     fault("no init", {"shared.bias_ready.init(1);": ""}, "there is no mbarrier", "arrive_expect_tx"),
     fault("too many registers", {"<232>": "<240>"}, r"deadlock.*\[240, 240, 40\]"),
@@ -103,7 +112,18 @@ CORRECT = {
 @pytest.mark.parametrize("edits", CORRECT.values(), ids=list(CORRECT))
 def test_another_correct_pipeline_raises_no_alarm(edits, tmp_path):
     edited(PIPELINE, edits, tmp_path)
-    assert launch.simulate(PIPELINE, tmp_path).tobytes() == PIPELINE.expected.tobytes()
+    assert (
+        launch.simulate(PIPELINE, tmp_path, sim.Schedule(notes=(notes := []))).tobytes() == PIPELINE.expected.tobytes()
+    )
+    assert notes == []
+
+
+@pytest.mark.parametrize(("release", "noted"), [("release", []), ("release_after_wgmma", ["proxy"])])
+def test_a_stage_that_ordinary_loads_read_needs_a_proxy_fence_before_its_refill(release, noted, tmp_path):
+    peek = "*(volatile short*)x.at(0, 0);"
+    edited(PIPELINE, {"wgmma_commit();": "wgmma_commit();" + peek, "pipeline.release": f"pipeline.{release}"}, tmp_path)
+    launch.simulate(PIPELINE, tmp_path, sim.Schedule(notes=(notes := [])))
+    assert [note.kind for note in notes] == noted
 
 
 def test_a_map_that_overstates_its_array_is_out_of_bounds():

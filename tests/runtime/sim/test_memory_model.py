@@ -103,3 +103,24 @@ def test_volatile_stores_in_no_order_are_a_note_unless_the_location_is_a_flag():
     (note,) = notes(data, resident=1, **options(data))
     assert "either value may stay" in note
     assert notes("while (atomicCAS(io, 0, 1)) {} FLAG(0) = 0;", **options("", grid=4)) == []
+
+
+BULK_LOAD = """__shared__ __align__(16) int s[4]; __shared__ long long barrier; \
+asm volatile("{ .reg .pred p; mbarrier.init.shared.b64 [%1], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%1], 16;" \
+"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], 16, [%1];" \
+"again: mbarrier.try_wait.parity.shared.b64 p, [%1], 0; @!p bra again; }" :: "r"((int)__cvta_generic_to_shared(s)), \
+"r"((int)__cvta_generic_to_shared(&barrier)), "l"(io_data) : "memory");"""
+
+
+@each_residency
+@pytest.mark.parametrize("fence", ["writer", "reader", "too early", "shared only"])
+def test_tma_reads_an_ordinary_write_to_global_memory_only_across_a_proxy_fence(fence, resident):
+    def at(place, space="global"):
+        return f'asm volatile("fence.proxy.async.{space};" ::: "memory");' * (fence == place)
+
+    reader = f"{at('too early')} AWAIT(0) {at('reader')} {at('shared only', 'shared::cta')} {BULK_LOAD}"
+    body = blocks(f"io_data[1] = 1; {at('writer')} PUBLISH(0)", reader)
+    if fence in ("writer", "reader"):
+        assert notes(body, resident=resident, **options(body)) == []
+    else:
+        assert fault(body, schedule=sim.Schedule(resident), **options(body)).startswith("k.cu:2: missing proxy fence")

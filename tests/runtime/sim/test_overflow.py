@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opspec.runtime import sim
-from tests.runtime.sim.kernels import fault, run
+from tests.runtime.sim.kernels import compile_ptx, fault, ints, kernel_source, launch, run
 
 SAMPLE = sim.Schedule(sample=True)
 WIDE = "long long j = blockIdx.x * 256ll + t;"
@@ -43,8 +43,16 @@ def test_an_index_that_wraps_is_reported_with_its_line_and_the_fix(body, size, g
         (WIDE + "if (j < n) out[j] = 1 + x[(unsigned)j & 1023];", 2**32 + 999, None),
         (WIDE + "unsigned h = j * 2654435761u; if (j < n) out[j] = 1 + x[h % 1000] + x[h >> 20];", 2**32 + 999, None),
         (WIDE + "if (j < n) out[j] = expf(x[j] * j) + logf(1 + x[j]) / (j + 1);", 2**32 + 999, None),
+        (WIDE + "long long left = n - (j - t); if ((left >= 256) | (t < (int)left)) out[j] = 1;", 2**31 + 999, None),
         ("for (long long j = i; j < n; j += gridDim.x * 256) out[j] = 1;", 2**32 + 2**20, 32),
     ],
 )
 def test_a_correct_kernel_runs_to_the_far_end(body, size, grid):
     assert run(body, **huge(size, grid))[-1] == 1
+
+
+def test_a_sample_leaves_the_modules_variables_as_they_were():
+    body = "if (t == 0) *out = atomicInc(&done, gridDim.x - 1);"
+    module = sim.load(compile_ptx(kernel_source(body, "__device__ unsigned done;", out=ints(1))))
+    launch(module, grid=2**20, schedule=SAMPLE, out=ints(1))
+    assert launch(module, out=ints(1)) == 0

@@ -1,10 +1,9 @@
 import pytest
 
-from tests.probes import catalogue, launch
+from tests.probes import launch
+from tests.probes.record import exact_probes
 
-WITH_A_FORMULA = [
-    pytest.param(probe, id=probe.name) for probe in catalogue.exact_probes() if probe.expected is not None
-]
+WITH_A_FORMULA = [pytest.param(probe, id=probe.name) for probe in exact_probes() if probe.expected is not None]
 
 
 def check(probe, output):

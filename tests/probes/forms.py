@@ -1,22 +1,23 @@
-"""The instructions that are compared with hardware. Each probe is a kernel with one case for each thread."""
+"""The forms of single instructions that are compared with hardware. Each is a kernel with one case for each thread."""
 
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
-from tests.runtime.sim.hardware.operands import column, width
+from tests.probes.catalogue import Probe
+from tests.probes.operands import column, width
 
 BLOCK = 32
 CASES = 384
 MODES = ("rn", "rz", "rm", "rp")
 INTEGERS = ("s16", "u16", "s32", "u32", "s64", "u64")
 HALVES = ("f16", "f16x2", "bf16", "bf16x2")
-PROBES = {}
+FORMS = {}
 
 
 @dataclass(frozen=True)
-class Probe:
+class Form:
     """`text` reads registers a0, a1, ... and writes d0, d1, ... `bound` is (relative, absolute), if inexact."""
 
     text: str
@@ -26,6 +27,10 @@ class Probe:
 
     def inputs(self, cases=CASES):
         return np.stack([column(kind, n, len(self.operands), cases) for n, kind in enumerate(self.operands)])
+
+    def probe(self, name, cases=CASES):
+        out_bytes = 8 * len(self.results) * cases
+        return Probe(name, "", self.inputs(cases), out_bytes, ptx=self.ptx(cases), grid=cases // BLOCK, shared=0)
 
     def ptx(self, cases=CASES):
         lines = []
@@ -46,7 +51,8 @@ class Probe:
         return f""".version 8.4
 .target sm_90
 .address_size 64
-.visible .entry probe(.param .u64 from, .param .u64 to) {{
+.visible .entry probe(.param .u64 from, .param .u64 table, .param .u64 to,
+.param .align 64 .b8 in_map[128], .param .align 64 .b8 out_map[128]) {{
 .reg .b64 inputs, outputs, offset; .reg .b32 r, lane, cell; .shared .align 16 .b8 tile[512];
 mov.u32 lane, %tid.x; mov.u32 r, %ctaid.x; mad.lo.u32 r, r, {BLOCK}, lane; mul.wide.u32 offset, r, 8;
 ld.param.u64 inputs, [from]; add.u64 inputs, inputs, offset;
@@ -58,7 +64,7 @@ ret;
 
 
 def custom(name, text, results, operands, bound=None):
-    PROBES[name] = Probe(text, tuple(results), tuple(operands), bound)
+    FORMS[name] = Form(text, tuple(results), tuple(operands), bound)
 
 
 def plain(opcode, result, *operands, bound=None):

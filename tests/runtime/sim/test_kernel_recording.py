@@ -1,22 +1,20 @@
-import base64
-
 import numpy as np
 import pytest
 
 from opspec.errors import ArgumentError
 from opspec.runtime import sim
 from tests.probes import catalogue, launch, tensor_maps
-from tests.probes.record import digest, recorded
+from tests.probes.record import digest, exact_probes, recorded
 
 
-@pytest.mark.parametrize("probe", list(catalogue.exact_probes()), ids=lambda probe: probe.name)
+@pytest.mark.parametrize("probe", exact_probes(), ids=lambda probe: probe.name)
 def test_the_simulator_writes_the_bytes_that_the_gpu_wrote(probe):
-    assert recorded()["digests"][probe.name] == digest(launch.simulate(probe))
+    assert recorded()[probe.name].tobytes() == digest(launch.simulate(probe)).tobytes()
 
 
 @pytest.mark.parametrize("probe", list(catalogue.rounding_probes()), ids=lambda probe: probe.name)
 def test_products_round_nearly_as_on_the_gpu(probe):
-    expected = np.frombuffer(base64.b64decode(recorded()["bytes"][probe.name]), np.float32)
+    expected = recorded()[probe.name].view(np.float32)
     result = launch.simulate(probe).view(np.float32)
     assert np.abs(result - expected).max() <= np.spacing(np.abs(expected).max())
 
