@@ -136,7 +136,7 @@ class Operation(Generic[P]):
     def reload(self) -> None:
         """Have later calls use the op's files as they are now. Only the kernels that an edit changed compile again.
 
-        It holds for every specialisation of the op. What was bound, captured or jitted earlier keeps its kernels.
+        It holds for every specialisation of the op. A call that was bound or captured keeps its kernels.
         """
         from opspec.runtime.call.runner import Runner
 

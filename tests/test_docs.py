@@ -19,9 +19,9 @@ from opspec.runtime.gpu import device
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLLOWED = ("README.md", "tutorial.md", "calling.md")
+FOLLOWED = ("README.md", "tutorial.md", "calling.md", "existing-cuda.md")
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"(?:#|\{#) (\w+\.[\w.]+)( #\})?\n")
+FILE_NAME = re.compile(r"(?:#|\{#|//) (\w+\.[\w.]+)( #\})?\n")
 
 
 def run(command, folder, fails=False):
@@ -51,9 +51,8 @@ def test_the_code_on_the_page_runs(page, tmp_path):
         elif language == "sh" and page.name in FOLLOWED:
             for line in code.splitlines():
                 if not (line.endswith("needs a GPU") and device.absence()):
-                    printed = run(
-                        line.replace("opspec ", f"{sys.executable} -m opspec ", 1), tmp_path, line.endswith("fails")
-                    )
+                    line = re.sub("^python ", f"{sys.executable} ", line.replace("opspec ", "python -m opspec ", 1))
+                    printed = run(line.replace(" python -m", f" {sys.executable} -m"), tmp_path, line.endswith("fails"))
     for module in set(re.findall(r"^import (torch|jax|cupy)", program, re.MULTILINE)):
         pytest.importorskip(module)
     run([sys.executable, "-c", program], tmp_path)
