@@ -16,6 +16,8 @@ from opspec.errors import CompileError
 
 # nvcc takes `[&] __device__ (int i)` and NVRTC does not, although to NVRTC every lambda is a device function.
 _DEVICE_LAMBDA = re.compile(r"(\]\s*)(?:__host__ +)?__device__(?: +__host__)?(?=\s*[({])")
+# Under nvcc these come with CUDA's own headers, so files use them without saying so. They add most of a second.
+_IMPLICIT = "#include <algorithm>\n#include <limits>\n#include <type_traits>\n"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def build(kernel: KernelPlan, arch: str, sources: Sources, edit: Callable[[str],
         try:
             return Build(_compile(kernel, source.located, arch, sources, edit), sources.digests())
         except CompileError as error:
-            clashes = set() if kernel.is_plain else render.clashing_names(diagnostics.errors_of(str(error)))
+            clashes = render.clashing_names(diagnostics.errors_of(str(error)))
+            clashes = {name for name in clashes if name.endswith("_t") or not kernel.is_plain}
             if clashes <= yielded:
                 raise CompileError(diagnostics.explain(str(error), sources)) from None
             yielded |= clashes
@@ -75,9 +78,11 @@ def _compile(kernel: KernelPlan, text: str, arch: str, sources: Sources, edit: C
     entry = kernel.entry
     question = "" if entry is None else signature.question(entry)
     question += signature.size_question(kernel.shared_type) if kernel.shared_type else ""
-    unit = Includes(text + question, sources, sources.template if kernel.is_plain else None)
+    unit = Includes(text + question, sources)
     unit.follow_macros(lambda source, headers: nvrtc.compile_cuda(source, arch, headers, kernel.options))
     source, *texts = (edit(_DEVICE_LAMBDA.sub(r"\1", text)) for text in (unit.source, *unit.headers.values()))
+    if kernel.is_plain and any(re.search(r"(?<![\w:])std::", text) for text in (source, *texts)):
+        source = _IMPLICIT + source
     headers = dict(zip(unit.headers, texts, strict=True))
     binary = nvrtc.compile_cuda(source, arch, headers, kernel.options, entry.name if entry else None)
     found = None

@@ -8,16 +8,17 @@ from opspec.codegen.cuda.sources import Sources
 
 _STARTS_MESSAGE = re.compile(r"^(?=\S[^\n]*: (?:catastrophic error|error|warning|remark)\b)", re.MULTILINE)
 _IS_ERROR = re.compile(r"[^\n]*: (?:catastrophic )?error\b")
-_PLACE = re.compile(r'^/([^\n(]+)\((\d+)\)|(?<=at )line (\d+) of "?/([^\s"]+)"?', re.MULTILINE)
+_PLACE = re.compile(r'^/([^\n(]+)\((\d+)\)|(?<=at )line (\d+) of "?/([^\s")]+)"?', re.MULTILINE)
 _ERRORS_SHOWN = 10
 
 _MISSING = re.compile(r'open source file "([^"]+)"')
 _NVIDIAS = re.compile(r"cuda[_/.]|cooperative_groups|mma\.h|crt/|nv/|cub/|vector_types")
 _HOST_LIBRARY = re.compile(r"torch/|ATen/|c10/|tvm/|pybind11/|Python\.h|thrust/|cublas|cudnn|nccl|helper_|sys/|omp\.h")
 _HOST_CODE = re.compile(
-    r"<<<|\bmain\s*\(|function main|\b(?:cuda[A-Z]\w+|exit|fprintf|stderr|rand|torch|at|c10|throw|try)\b"
-    r"|\bstd::(?:vector|string|cout|cerr|\w*stream|\w+_error)\b|not allowed in JIT mode"
+    r"<<<|\bmain\s*\(|function main|not allowed in JIT mode|\b(?:torch|at|c10)::|\b(?:exit|fprintf|rand)\(|\bthrow\b"
+    r"|\bcuda[A-Z]\w+|\bstd::(?:vector|string|cout|cerr|\w*stream|\w+_error)\b"
 )
+_ENTRY_ADVICE = "entry must name one __global__ function, with its namespaces and all of its template arguments."
 _GUARD = (
     "Put host code, and the headers that only it needs, between `#ifndef __CUDACC_RTC__` and `#endif`, where nvcc "
     "still sees them. Or move the kernel to a header of its own."
@@ -36,9 +37,13 @@ def errors_of(log: str) -> list[str]:
 
 def explain(log: str, sources: Sources) -> str:
     """Warnings are left out: they are seldom the cause, and a header can give hundreds."""
+    log = log.replace("__nv_name_map(", f"/{PLACE}entry(")  # where NVRTC itself reads the entry's name
     errors = [re.sub(r"\n\d+ (catastrophic )?errors? detected[\s\S]*", "", error) for error in errors_of(log)]
     if not errors:
         return _with_real_paths(log, sources)
+    if errors[0].startswith(f"/{PLACE}"):  # the lines that it quotes are ours, and what follows only repeats it
+        advice = _ENTRY_ADVICE if errors[0].startswith(f"/{PLACE}entry") else ""
+        return f"{_with_real_paths(errors[0].splitlines()[0], sources)}\n{advice}".rstrip()
     shown = "".join(errors[:_ERRORS_SHOWN]).rstrip()
     more = f"\n... and {len(errors) - _ERRORS_SHOWN} more errors." if len(errors) > _ERRORS_SHOWN else ""
     return f"{_with_real_paths(shown, sources)}{more}\n{_advice(errors, sources)}".rstrip()
@@ -64,7 +69,7 @@ def _with_real_paths(log: str, sources: Sources) -> str:
 
     def place(match: re.Match[str]) -> str:
         name = match[1] or match[4]
-        if name.startswith(PLACE):
+        if name.startswith(PLACE) and not sources.path(name):
             return name
         path = sources.path(name) or (name if name == sources.template else f"/{name}")
         return f"{path}:{match[2] or match[3]}"

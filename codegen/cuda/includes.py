@@ -22,14 +22,13 @@ _STRINGIFY = "#define OPSPEC_TEXT_(...) #__VA_ARGS__\n#define OPSPEC_TEXT(...) O
 class Includes:
     """One translation unit: `source`, and the `headers` that it can reach."""
 
-    def __init__(self, source: str, sources: Sources, name: str | None = None) -> None:
-        """`name` is the file that `source` is the text of, if it is one's."""
-        self._sources, self._name = sources, name
+    def __init__(self, source: str, sources: Sources) -> None:
+        self._sources = sources
         self._names: list[str] = []  # the header at each index is known to NVRTC as `opspec-header-INDEX`
         self._indices: dict[Path, int] = {}
         self._texts: list[str] = []
         self._aliases: dict[str, int] = {}  # for includes through a macro, which cannot be rewritten
-        self.source = self._rewritten(source, name)
+        self.source = self._rewritten(source, None)
         self._read_pending()
 
     @property
@@ -72,7 +71,7 @@ class Includes:
             except CompileError as error:
                 log = str(error)
             for at, spelling in _REPORTED.findall(log):
-                self._alias(spelling, self._names[int(at) - 1] if int(at) else self._name)
+                self._alias(spelling, self._names[int(at) - 1] if int(at) else None)
             if len(self._aliases) == known:
                 return
             self._read_pending()

@@ -104,7 +104,7 @@ def render(kernel: KernelPlan, sources: Sources, yielded: Collection[str] = ()) 
     if kernel.is_plain:  # it gets only the integers and constants that nvcc also gives every file
         text = sources.text(sources.template) or ""
         origins = frozenset((sources.template, number + 1) for number in range(text.count("\n") + 1))
-        return Source(text, f'#include <cmath>\n#line 1 "/{sources.template}"\n{text}\n\n', origins)
+        return Source(text, f'{"" if yielded else "#include <cmath>"}\n#include "{sources.template}"\n', origins)
     calls = 0
 
     def kernel_block(caller: Callable[[], str]) -> str:

@@ -16,7 +16,7 @@ _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "__nv_fp8":
 _TABLE = re.compile(r"opspec_signature_table\[(\d+)\] = \{([^}]*)\}")
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 
-PLACE = "Kernel's "  # errors in these lines are given as in "Kernel's entry" and "Kernel's args[2]"
+PLACE = "Kernel."  # errors in these lines are given as in `Kernel.entry` and `Kernel.args[2]`
 
 
 def question(entry: Entry) -> str:
@@ -24,13 +24,13 @@ def question(entry: Entry) -> str:
     lines = [f"#include <{header}>" for name, header in _HEADERS.items() if name in entry.name]
     lines += ['#include "lib/signature.cuh"', f'#line 1 "/{PLACE}entry"']
     lines += [f"using opspec_parameters = decltype(opspec_signature::parameters(&{entry.name}));"]
-    lines += ["__device__ int opspec_signature_table[] = {opspec_parameters::count,"]
-    lines += [f"sizeof(opspec_parameters::At<{position}>)," for position in range(entry.count)]
-    for leaf in entry.leaves:
-        lines += [
-            f'#line 1 "/{PLACE}args[{leaf.position}]{leaf.member}"',
-            f"OPSPEC_ROW({leaf.position}, {leaf.member}),",
-        ]
+    rows = [f"sizeof(opspec_parameters::At<{position}>)," for position in range(entry.count)]
+    for position, member, _ in entry.leaves:
+        place = f'#line 1 "/{PLACE}args[{position}]{member}"'
+        indices = re.finditer(r"\[(\d+)\]", member)
+        lines += [f"{place}\nOPSPEC_HOLDS({position}, {member[: index.start()]}, {index[1]})" for index in indices]
+        rows += [place, f"OPSPEC_ROW({position}, {member}),"]
+    lines += ["__device__ int opspec_signature_table[] = {opspec_parameters::count,", *rows]
     return "\n".join([*lines, "1};\n"])  # the PTX would leave out zeros at the end
 
 

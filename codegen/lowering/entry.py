@@ -97,8 +97,6 @@ def _packed(name: str, size: int, fields: list[tuple[CType, Parameter]]) -> Para
     for (first, one), (second, other) in itertools.pairwise(fields):
         if first.offset + first.size > second.offset:
             raise CompileError(f"{one.c_type} and {other.c_type} share their bytes, so only one can be passed.")
-    if fields and fields[-1][0].offset + fields[-1][0].size > size:
-        raise CompileError(f"{fields[-1][1].c_type} is past the end of that parameter.")
     return Parameter(name, "packed", "", count=size, fields=tuple((c_type.offset, value) for c_type, value in fields))
 
 

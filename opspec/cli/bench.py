@@ -20,7 +20,7 @@ from opspec.testing.limits import Limits, measure_limits
 
 
 def run(targets: Targets = None, sets: Settings = None, as_json: AsJson = False) -> None:
-    """Time ops on the GPU, and compare their bandwidth and arithmetic with the card's measured limits."""
+    """Time ops on the GPU, and compare their bandwidth and arithmetic with the GPU's measured limits."""
     wanted, device = workloads(targets, sets), gpu.get(gpu.current_ordinal())
     limits, reports = measure_limits(device), list[dict[str, Any]]()
     if not as_json:

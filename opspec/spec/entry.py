@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from typing import NamedTuple, TypeAlias
 
 from opspec.errors import SpecError
@@ -43,10 +44,12 @@ def _leaves(position: int, member: str, arg: Arg) -> Iterator[Leaf]:
     elif isinstance(arg, tuple | list):
         for index, item in enumerate(arg):
             yield from _leaves(position, f"{member}[{index}]", item)
-    elif arg is None or isinstance(arg, str | float):
+    elif arg is None or isinstance(arg, str):
         yield Leaf(position, member, arg)
-    elif isinstance(arg, Expr) or hasattr(arg, "__index__"):
+    elif isinstance(arg, Expr | Integral):
         yield Leaf(position, member, as_size(arg))
+    elif isinstance(arg, Real):
+        yield Leaf(position, member, float(arg))
     else:
         raise SpecError(
             f"args[{position}]{member} is {arg!r}, expected a name, a size, a number, None, or a dict for a struct."

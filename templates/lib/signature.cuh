@@ -35,15 +35,16 @@ template <> struct NumberOf<__nv_fp8_e5m2> : Known<kE5M2, 1> {};
 
 // A type's form, and the number that it is, points to or holds several of.
 template <int kForm, class Ty> struct Is : NumberOf<Ty> { enum { form = kForm }; };
-template <class Ty> Is<kPointer, Ty> pointer(const volatile Ty*);
-template <class Ty, bool = __is_class(Ty) || __is_union(Ty) || NumberOf<Ty>::size != 0> struct Type : decltype(pointer(Ty())) {};
-template <class Ty> struct Type<Ty, true> : Is<kValue, Ty> {};
-template <class Ty, class = void> struct Unqualified : Type<Ty> {};
-template <class Ty> struct Unqualified<Ty, decltype(void(Ty::x), void(Ty::y))> : Is<kItems, decltype(Ty::x)> {};  // float2, dim3
-template <class Ty> struct Describe : Unqualified<Ty> {};
-template <class Ty> struct Describe<const Ty> : Describe<Ty> {};
+template <class Ty> struct Bare { using Type = Ty; };
+template <class Ty> struct Bare<const volatile Ty> { using Type = Ty; };
+template <class Ty> using Unqualified = typename Bare<const volatile Ty>::Type;
+template <class Ty> struct Describe : Is<kValue, Ty> {};
+template <class Ty> struct Describe<Ty*> : Is<kPointer, Unqualified<Ty>> {};
+template <class Ty> struct Describe<Ty* __restrict__> : Describe<Ty*> {};
 template <class Ty, unsigned long kCount> struct Describe<Ty[kCount]> : Is<kItems, Ty> {};
-template <class Ty, unsigned long kCount> struct Describe<const Ty[kCount]> : Is<kItems, Ty> {};
+#define OPSPEC_VECTOR(name) template <> struct Describe<name> : Is<kItems, decltype(name::x)> {};
+#define OPSPEC_VECTORS(name) OPSPEC_VECTOR(name##2) OPSPEC_VECTOR(name##3) OPSPEC_VECTOR(name##4)
+OPSPEC_VECTORS(float) OPSPEC_VECTORS(int) OPSPEC_VECTORS(uint) OPSPEC_VECTOR(dim3) OPSPEC_VECTOR(double2) OPSPEC_VECTOR(double3)
 
 // A parameter is the `value` of a Box, so that one expression reaches it or any member of it.
 template <class Ty> struct Box { Ty value; };
@@ -55,10 +56,11 @@ template <class... Tys> struct Parameters {
   template <int kAt> using At = typename Nth<kAt, Tys...>::Type;
 };
 template <class... Tys> Parameters<Tys...> parameters(void (*)(Tys...));
-template <class Ty> Describe<Ty> describe(Ty&);
+template <class Ty> Describe<Unqualified<Ty>> describe(Ty&);
 
 }
 
 #define OPSPEC_AT(kAt, member) ((opspec_parameters::At<kAt>*)0)->value member
 #define OPSPEC_TYPE(kAt, member) decltype(opspec_signature::describe(OPSPEC_AT(kAt, member)))
 #define OPSPEC_ROW(kAt, member) (int)__INTADDR__(&OPSPEC_AT(kAt, member)), sizeof(OPSPEC_AT(kAt, member)), OPSPEC_TYPE(kAt, member)::form, OPSPEC_TYPE(kAt, member)::kind, OPSPEC_TYPE(kAt, member)::size
+#define OPSPEC_HOLDS(kAt, member, index) static_assert(int(OPSPEC_TYPE(kAt, member)::form) == opspec_signature::kItems && sizeof(OPSPEC_AT(kAt, member)) > index * sizeof(OPSPEC_AT(kAt, member)[0]), "it is not an array that has this item");

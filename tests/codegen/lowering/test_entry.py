@@ -40,7 +40,7 @@ from tests.samples.existing.ops import report, scale
 N = Dim("N", min=1)
 X = np.arange(1, 6, dtype="f4")
 REPORTED = [1, 1, 5, 6, -7, 1.5, 2.5, float(np.float32(0.1)), 9, 15, 1, 0.5, 1, 5 * 2**32, 32]
-TRIPLE = """struct Pair { int first; union { int a; float b; }; int few[2]; };
+TRIPLE = """struct Pair { int first; union { int a; float b; }; volatile int few[2]; void (*call)(); };
 __global__ void triple(float* out, const float* x, int n, Pair pair) {
   if (threadIdx.x < n) out[threadIdx.x] = 3 * x[threadIdx.x];
 }
@@ -105,12 +105,13 @@ def test_a_value_that_its_parameter_cannot_hold_refuses_the_call(arguments, word
         ({"args": ("out", "x", "x", None)}, "`int n` is i32, and cannot take x, an array of f32"),
         ({"args": ("out", "x", "a", None)}, "`int n` is i32, and cannot take a, a scalar of f32"),
         ({"args": ("out", "x", 1.5, None)}, "`int n` is i32, and cannot take the number 1.5"),
-        ({"args": ("out", "x", N, 0)}, "`Pair pair` is a struct of 16 bytes, which takes a dict"),
+        ({"args": ("out", "x", N, 0)}, "`Pair pair` is a struct of 24 bytes, which takes a dict"),
         ({"args": ("out", "x", N, {"frist": 1})}, r'args\[3\]\.frist: error: .*no member "frist"'),
         ({"args": ("out", "x", N, {"a": 1, "b": 1.0})}, r"\.a of .* and \.b of .* share their bytes"),
-        ({"args": ("out", "x", N, {"few": [1, 2, 3]})}, r"few\[2\].* past the end"),
+        ({"args": ("out", "x", N, {"few": [1, 2, 3]})}, r"few\[2\].* not an array that has this item"),
         ({"source": TRIPLE.replace("const float* x", "const int* x")}, "pointer to i32, and cannot take x, an array"),
         ({"entry": "tripel"}, 'entry: error: identifier "tripel" is undefined'),
+        ({"source": f"{TRIPLE}__global__ void triple() {{}}"}, "entry: error: .*\nentry must name one __global__"),
         ({"entry": "helper", "args": ()}, "__global__"),
         ({"options": ("--no-such",)}, "--no-such"),
         ({"include": ("gone",)}, "gone, which is not a folder"),
@@ -161,6 +162,12 @@ def test_a_template_can_have_an_entry_and_any_can_have_a_source_includes_and_opt
         assert (declared(entry=None, args=None, **kernel)(X) == (one + 2) * X).all()
 
 
+def test_a_file_can_be_included_back_and_can_define_its_own_integers(tmp_path):
+    (tmp_path / "k.cuh").write_text(f'#pragma once\ntypedef long int64_t;\n#include "other.h"\n{TRIPLE}')
+    (tmp_path / "other.h").write_text('#pragma once\n#include "k.cuh"\n')
+    assert (declared(tmp_path / "k.cuh")(X) == 3 * X).all()
+
+
 def test_a_tensor_map_and_a_device_lambda_work():
     source = """#include <cuda.h>
 #include <cuda/barrier>
@@ -173,7 +180,7 @@ __global__ void triple(float* out, const __grid_constant__ CUtensorMap map, int 
   cde::fence_proxy_async_shared_cta();
   cde::cp_async_bulk_tensor_1d_global_to_shared(tile, &map, 0, barrier);
   barrier.wait(cuda::device::barrier_arrive_tx(barrier, 1, sizeof tile));
-  for (int i = 0; i < n; ++i) out[i] = [&] __device__ (int at) { return 3 * tile[at]; }(i);
+  for (int i = 0; i < n; ++i) out[i] = [&] __device__ (int at) { return std::max(3, 1) * tile[at]; }(i);
 }"""
     triple = declared(source=source, args=("out", "map", N), block=1, maps={"map": TensorMap("x", box=(32,))})
     assert (triple(X) == 3 * X).all()
