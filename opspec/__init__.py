@@ -7,7 +7,25 @@ from opspec.spec.accuracy import Exact, Predicate, Sensitivity, Within
 from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.domains import Indices, Offsets, Values
 from opspec.spec.expr import ceil_div, maximum, minimum, where
-from opspec.spec.formats import bf16, bool_, e4m3, e5m2, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from opspec.spec.formats import (
+    bf16,
+    bool_,
+    e2m1x2,
+    e4m3,
+    e5m2,
+    e8m0,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from opspec.spec.kernels import Kernel, TensorMap, Variant
 from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Axes, Dim, DType, Maybe, Param, aligned, given, stride
 from opspec.version import VERSION
@@ -49,8 +67,10 @@ __all__ = [
     "bf16",
     "bool_",
     "ceil_div",
+    "e2m1x2",
     "e4m3",
     "e5m2",
+    "e8m0",
     "f16",
     "f32",
     "f64",

@@ -12,7 +12,7 @@ from opspec.spec.symbols import Axes, DType, Maybe, formats_of
 
 # Programs are compiled against these numbers, so a new format goes at the end.
 _NUMBERED = ("f64", "f32", "f16", "bf16", "e4m3", "e5m2", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool")
-CODES = {name: code for code, name in enumerate(_NUMBERED, start=1)}
+CODES = {name: code for code, name in enumerate((*_NUMBERED, "e8m0", "e2m1x2"), start=1)}
 
 _C_TYPES = {"f64": "double", "f32": "float"} | {n: f.c_type for n, f in FORMATS.items() if f.kind in ("int", "uint")}
 # C++ keywords are refused in a declaration. These are C's own, ours, and what standard headers make into macros.

@@ -58,7 +58,7 @@ def run(
 
 def _held(bundle: Bundle, ops: list[Declaration], arch: str, all_needed: bool) -> list[Declaration]:
     bundle.verify()
-    held = [op for op in ops if arch in bundle.architectures(op)]
+    held = [op for op in ops if bundle.plans(op, arch)]
     if not held or (all_needed and held != ops):
         lacking = [op for op in ops if op not in held]
         names = ", ".join(op.name for op in lacking) if all_needed else "any library op"

@@ -72,6 +72,7 @@ def compare_within(
 ) -> tuple[Mismatch | None, float]:
     """Also return the largest share of its bound that an element uses, the output's own rounding aside."""
     a, b = wide(got), wide(expected)
+    b = np.maximum(b, format.min) if format.min > 0 else b  # e8m0 has no zero and no sign, and saturates
     with np.errstate(all="ignore"):
         rounding = with_rounding(np.zeros(()), b, format)
         share = (np.abs(a - b) - rounding) / (bound - rounding)

@@ -5,13 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from opspec.errors import ArgumentError
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """A concrete dtype, such as `f32`. `numpy_name` is also its name in torch, CuPy and JAX."""
 
     name: str
-    kind: Literal["float", "int", "uint", "bool"]
+    kind: Literal["float", "int", "uint", "bool", "packed"]
     size: int
     numpy_name: str
     c_type: str
@@ -45,6 +47,37 @@ class Format:
             return array.astype(self.numpy)
 
 
+class PackedPair(Format):
+    """Two 4-bit floats in a byte, the first in the low bits. One element of an array is one such byte.
+
+    NumPy has no such dtype, so there it is a record of one byte: `codes.view(e2m1x2.numpy)` makes one from uint8.
+    """
+
+    @property
+    def numpy(self) -> np.dtype:
+        return np.dtype([(self.name, np.uint8)])
+
+    def pack(self, values: Any) -> np.ndarray:
+        """Round numbers to nearest even, and pair them along the last axis. They saturate at 6, and NaN gives 6."""
+        import ml_dtypes
+
+        wide = np.asarray(values, np.float64)
+        if wide.ndim == 0 or wide.shape[-1] % 2:
+            raise ArgumentError(f"{self} holds pairs, so the last axis must have an even length. Got {wide.shape}.")
+        codes = np.where(np.isnan(wide), 6, wide).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+        return (codes[..., ::2] | codes[..., 1::2] << 4).view(self.numpy)
+
+    def unpack(self, pairs: np.ndarray) -> np.ndarray:
+        """Return the numbers in f32, along a last axis that is twice as long."""
+        import ml_dtypes
+
+        if pairs.dtype not in (self.numpy, np.uint8):
+            raise ArgumentError(f"Expected an array of {self} or of its bytes, got one of {pairs.dtype}.")
+        both = np.atleast_1d(pairs).view(np.uint8)
+        codes = np.stack([both & 15, both >> 4], axis=-1).reshape(*both.shape[:-1], 2 * both.shape[-1])
+        return codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+
 def _float(name: str, size: int, numpy_name: str, top: float, mantissa_bits: int, tiny: float) -> Format:
     return Format(name, "float", size, numpy_name, name, -top, top, 2.0**-mantissa_bits, tiny)
 
@@ -63,11 +96,15 @@ f16 = _float("f16", 2, "float16", 65504.0, 10, 2.0**-24)
 bf16 = _float("bf16", 2, "bfloat16", (2 - 2.0**-7) * 2.0**127, 7, 2.0**-133)
 e4m3 = _float("e4m3", 1, "float8_e4m3fn", 448.0, 3, 2.0**-9)
 e5m2 = _float("e5m2", 1, "float8_e5m2", 57344.0, 2, 2.0**-16)
+e8m0 = Format("e8m0", "float", 1, "float8_e8m0fnu", "e8m0", 2.0**-127, 2.0**127, 1.0, 2.0**-127)  # powers of two
+e2m1x2 = PackedPair("e2m1x2", "packed", 1, "float4_e2m1fn_x2", "e2m1x2", 0, 255)
 i8, i16, i32, i64 = _signed(8), _signed(16), _signed(32), _signed(64)
 u8, u16, u32, u64 = _unsigned(8), _unsigned(16), _unsigned(32), _unsigned(64)
 bool_ = Format("bool", "bool", 1, "bool", "bool", 0, 1)
 
 FORMATS = {f.name: f for f in (f64, f32, f16, bf16, e4m3, e5m2, i8, i16, i32, i64, u8, u16, u32, u64, bool_)}
+ARRAYS_ONLY = (e8m0, e2m1x2)  # no scalar has these
+FORMATS |= {f.name: f for f in ARRAYS_ONLY}
 _BY_ANY_NAME = FORMATS | {f.numpy_name: f for f in FORMATS.values()}
 
 
@@ -85,4 +122,6 @@ def find_format(dtype: object) -> Format | None:
         native = np.dtype(dtype)
     except TypeError:
         return None
+    if native.names:
+        return e2m1x2 if native == e2m1x2.numpy else None
     return _BY_ANY_NAME.get(native.name) if native.isnative else None

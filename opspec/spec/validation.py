@@ -10,7 +10,7 @@ from opspec.spec.arguments import Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.callbacks import check_names
 from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Expr, Size, symbols
-from opspec.spec.formats import FORMATS
+from opspec.spec.formats import ARRAYS_ONLY, FORMATS
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Axes, Dim, DType, Maybe, Param, formats_of
 
@@ -23,7 +23,8 @@ CPP_KEYWORDS = frozenset(
     template this thread_local throw true try typedef typeid typename union unsigned using virtual void volatile wchar_t
     while xor xor_eq""".split()  # noqa: SIM905
 )
-_RESERVED = {"stream", "kernel", "variant", "ARCH", "SM_COUNT", "SHARED_LIMIT", *FORMATS}
+_RESERVED = {"stream", "kernel", "variant", "ARCH", "SM_COUNT", "SHARED_LIMIT"}
+_RESERVED |= {name for name, format in FORMATS.items() if format not in ARRAYS_ONLY}  # those two came later
 _RESERVED |= {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize", "self", "NULL"}
 # What lib/prelude.cuh declares, and the generated signature or the preprocessor would trip over.
 _PRELUDE = re.compile(
@@ -85,6 +86,8 @@ def _check_inputs(op: Declaration) -> None:
             raise SpecError(f"input {name} declares strides, which only an output can. An input can be `strided`.")
         if isinstance(kind, Tensor) and any(isinstance(axis, Maybe) and axis.when is not None for axis in kind.shape):
             raise SpecError(f"input {name}: the call decides whether it has a Maybe axis, so that takes no `when`.")
+        if isinstance(kind, Scalar) and (odd := [format for format in formats_of(kind.dtype) if format in ARRAYS_ONLY]):
+            raise SpecError(f"input {name}: only an array can be of {odd[0]}. Pass an f32, or its bits as a u8.")
         if isinstance(kind, Axes):
             raise SpecError(f"input {name}: an integer argument can set a Dim, but not Axes.")
         if isinstance(kind, Tensor | Scalar) and not kind.optional and op.signature.parameters[name].default is None:

@@ -108,7 +108,7 @@ def _patterned(x: np.ndarray, zero: float, kind: str, rng: np.random.Generator) 
 
 
 def _floats(domain: Values, format: Format, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
-    low = -math.inf if domain.low is None else domain.low
+    low = (0 if format.min > 0 else -math.inf) if domain.low is None else domain.low
     high = math.inf if domain.high is None else domain.high
     ceiling = min(format.max, max(-low, high, format.tiny))
     least, most = (math.log2(min(max(scale, format.tiny), ceiling)) for scale in domain.scales)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.view import HOST, View, dense_strides
-from opspec.spec.formats import FORMATS, Format, bf16, e4m3, e5m2
+from opspec.spec.formats import FORMATS, Format, bf16, e2m1x2, e4m3, e5m2, e8m0
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
@@ -42,11 +42,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _type_code(format: Format) -> int:
-    return {bf16: 4, e4m3: 10, e5m2: 12}.get(format, {"int": 0, "uint": 1, "float": 2, "bool": 6}[format.kind])
+def _type_of(format: Format) -> tuple[int, int, int]:
+    """DLPack's code, bits and lanes."""
+    if format is e2m1x2:
+        return 17, 4, 2
+    by_kind = {"int": 0, "uint": 1, "float": 2, "bool": 6}[format.kind]
+    return {bf16: 4, e4m3: 10, e5m2: 12, e8m0: 14}.get(format, by_kind), 8 * format.size, 1
 
 
-_FORMAT_BY_TYPE = {(_type_code(format), 8 * format.size, 1): format for format in FORMATS.values()}
+_FORMAT_BY_TYPE = {_type_of(format): format for format in FORMATS.values()}
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:
@@ -104,7 +108,7 @@ def write(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, with a deleter in C that keeps the view alive; only its device and type are ours."""
     capsule = view.numpy().view(f"u{view.format.size}").__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    tensor.code = _type_code(view.format)
+    tensor.code, tensor.bits, tensor.lanes = _type_of(view.format)
     if view.device != HOST:
         tensor.device_type, tensor.device_id, tensor.data = CUDA, view.device, view.address
     return capsule

@@ -103,10 +103,10 @@ template <int MANTISSA> struct FP8Format {
 // The scale of a microscaling block: code c is 2^(c - 127), and 255 is NaN. It has no zero, sign or infinity.
 struct E8M0Format {
   using Nvidias = __nv_fp8_e8m0;
-  // To the nearest power of two, and upwards from 1.5 times one. What has no code gives NaN, as in ml_dtypes.
+  // To the nearest power of two, upwards from 1.5 times one. It saturates, so 0 and what is below give 2^-127.
   static __forceinline__ uint8_t encode(float x) {
     const uint32_t bits = __float_as_uint(x);
-    return x > 0.0f ? min((bits + (bits < 0x800000 ? 0x3fffff : 0x400000)) >> 23, 255u) : 255;
+    return x != x ? 255 : int32_t(bits) < 0x600000 ? 0 : min((bits + 0x400000) >> 23, 254u);
   }
   static __forceinline__ float decode(uint8_t code) {
     return __uint_as_float(code == 0 ? 0x400000 : code == 255 ? 0x7fc00000 : uint32_t(code) << 23);

@@ -242,3 +242,25 @@ def test_a_library_kernel_is_not_launched_with_arguments_that_it_would_ignore(tm
     assert bundle.plans(op._declaration, "sm_90a")
     with pytest.raises(CompileError, match=words):
         bundle.plans(later, "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("built", "gpu", "serving"),
+    [
+        ("sm_100", "sm_100a", "sm_100"),  # as the first release named it
+        ("sm_100f,sm_103a", "sm_100a", "sm_100f"),
+        ("sm_100f,sm_103a", "sm_103a", "sm_103a"),
+        ("sm_120f", "sm_121a", "sm_120f"),
+        ("sm_100a,sm_103f", "sm_120a", None),
+    ],
+)
+def test_a_blackwell_gpu_takes_its_own_build_or_else_its_familys(tmp_path, serve, monkeypatch, built, gpu, serving):
+    file, axpy = copy_of_axpy(tmp_path / "ops")
+    if built == "sm_100":
+        monkeypatch.setattr("opspec.cli.build.canonical", str)
+    serve(build(file, "--arch", built, "--set", "T=f32", out=tmp_path / "bundle"))
+    monkeypatch.setenv("OPSPEC_SIM_ARCH", gpu)
+    found = Bundle(tmp_path / "bundle").find(axpy._declaration, {"T": "f32"}, gpu)
+    assert [stored.plan.arch for stored in found] == ([serving] if serving else [])
+    if serving:
+        assert (axpy(X, X) == 2 * X).all() and command("check", file)[0] == 0
