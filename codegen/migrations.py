@@ -1,4 +1,4 @@
-"""Library ops that were renamed after a release, so that stored bundles, records and tuning files still find them."""
+"""Library ops that were renamed or gained a DType after a release, so that stored bundles, records and tuning files still find them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ class Former:
 
 
 FORMER = {
+    "ssd_step": Former("ssd_step", split_dtypes={"BC": "T"}),
     "scaled_dots": Former("unchecked_logits", split_dtypes={"Q": "F"}),
     "normalised_exponentials": Former("unchecked_softmax"),
     "weighted_values": Former("unchecked_aggregation"),

@@ -18,6 +18,7 @@ GROUPS = Dim("GROUPS", min=1, fuzz_max=3)
 HEAD_DIM = Dim("HEAD_DIM", static=True, min=1, edges=(4,), fuzz_max=20)
 HEAD_STATE_DIM = Dim("STATE_DIM", static=True, min=1, edges=(8, 128), fuzz_max=140)
 STATE = DType("STATE", f32, bf16, f16)
+BC = DType("BC", T, f32)
 
 
 @op(
@@ -26,8 +27,8 @@ STATE = DType("STATE", f32, bf16, f16)
         "x": Tensor(T, BATCH, HEADS, HEAD_DIM, strided=True),
         "dt": Tensor(DType("DT", f32, T), BATCH, HEADS, strided=True),
         "A": Tensor(DType("RATE", f32, T), HEADS, values=RATES),
-        "B": Tensor(T, BATCH, GROUPS, HEAD_STATE_DIM, strided=True),
-        "C": Tensor(T, BATCH, GROUPS, HEAD_STATE_DIM, strided=True),
+        "B": Tensor(BC, BATCH, GROUPS, HEAD_STATE_DIM, strided=True),
+        "C": Tensor(BC, BATCH, GROUPS, HEAD_STATE_DIM, strided=True),
         "D": Tensor(DType("SKIP", f32, T), HEADS, Maybe(HEAD_DIM), optional=True),
         "z": Tensor(T, BATCH, HEADS, HEAD_DIM, strided=True, optional=True),
         "dt_bias": Tensor(DType("BIAS", f32, T), HEADS, optional=True),

@@ -7,8 +7,8 @@
 struct RowUpdate { float decay, drive; };
 
 // B and C are slices of a projection, so they may lie anywhere.
-__forceinline__ Vector<T, WIDTH> load_columns(const T* source) {
-  using Columns = Vector<T, WIDTH>;
+template <class Element> __forceinline__ Vector<Element, WIDTH> load_columns(const Element* source) {
+  using Columns = Vector<Element, WIDTH>;
   constexpr int ALIGNMENT = Columns::BYTES < 16 ? Columns::BYTES : 16;
   const bool aligned = reinterpret_cast<uintptr_t>(source) % ALIGNMENT == 0;
   return aligned ? Columns::load(source) : Columns::load_first(source, WIDTH);
@@ -16,9 +16,9 @@ __forceinline__ Vector<T, WIDTH> load_columns(const T* source) {
 
 // Updates the first `rows` rows, and gives every lane each row's C . h. `update(row)` is called once the state's loads
 // are under way, so that its own loads wait alongside them. The whole warp must call this.
-template <class Stored, class Update>
-__forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const T* B, const T* C, Update update,
-                             float (&readout)[ROWS]) {
+template <class Stored, class Element, class Update>
+__forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const Element* B, const Element* C,
+                             Update update, float (&readout)[ROWS]) {
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) readout[row] = 0.0f;
 #pragma unroll 1
@@ -30,7 +30,7 @@ __forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const 
     RowUpdate updates[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) updates[row] = update(min(row, rows - 1));
-    const Vector<T, WIDTH> b = load_columns(B + n), c = load_columns(C + n);
+    const Vector<Element, WIDTH> b = load_columns(B + n), c = load_columns(C + n);
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       float next[WIDTH];

@@ -229,6 +229,14 @@ def test_a_pool_with_padded_pages_is_updated_where_it_lies():
     assert np.shares_memory(pool, pages) and (pool != state).all()
 
 
+def test_b_and_c_in_f32_keep_their_precision_beside_a_narrow_x():
+    case, state = head_case()
+    expected_state = state.copy()
+    case |= {name: case[name].astype(ml_dtypes.bfloat16) for name in ("x", "z")}
+    assert_close(ssd_step(state, **case).astype("f4"), ssd_step.reference(expected_state, **case), share=2**-8)
+    assert_close(state, expected_state)
+
+
 def test_y_comes_from_the_state_before_it_is_rounded_for_storage():
     case, state = head_case()
     state = state.astype(ml_dtypes.bfloat16)
