@@ -1,4 +1,4 @@
-"""Library ops that were renamed or gained a DType after a release, so that stored bundles, records and tuning files still find them."""
+"""How library ops have changed since a release, so that stored bundles, records and tuning files still find them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

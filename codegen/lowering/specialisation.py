@@ -118,11 +118,12 @@ def _kernel_plan(
     if kernel.min_blocks is not None:
         bounds = [*(bounds or [1024]), evaluate(kernel.min_blocks, known)]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.template.split("/")[-1].split(".")[0])
+    attributes = _attributes(op, kernel, known)
     plan = KernelPlan(
         symbol=f"{op.name}_kernel" if len(variant.kernels) == 1 else f"{op.name}_{index}_{stem}",
         template=kernel.template,
         parameters=(
-            *_argument_parameters(op, variant, choices),
+            *_argument_parameters(op, variant, choices, attributes),
             *(
                 Parameter(name, "size", "const int64_t", size=size)
                 for name, size in sizes.items()
@@ -140,7 +141,7 @@ def _kernel_plan(
             name if isinstance(op.inputs[name], Flag) else f"has_{name}": bool(choices[name]) for name in op.switches
         },
         texts={name: value for name, value in defined.items() if isinstance(value, str)},
-        attributes=_attributes(op, kernel, known),
+        attributes=attributes,
         source=kernel.source,
         include=kernel.include,
         shared_type=kernel.shared_type,
@@ -158,13 +159,17 @@ def _c_type(dtype: Format | DType) -> str:
     return dtype.name if isinstance(dtype, DType) else dtype.c_type
 
 
-def _argument_parameters(op: Declaration, variant: Variant, choices: Choices) -> Iterator[Parameter]:
+def _argument_parameters(
+    op: Declaration, variant: Variant, choices: Choices, attributes: Attributes
+) -> Iterator[Parameter]:
+    # __restrict__ lets the compiler move a load above griddepcontrol.wait, where it would read what is not yet written.
+    restrict = "" if attributes.pdl else " __restrict__"
     for name, kind in {**op.inputs, **op.outputs, **variant.scratch}.items():
         if isinstance(kind, TensorList):
             yield Parameter(name, "list", f"const __grid_constant__ ArrayList<{_c_type(kind.dtype)}, {LIST_CAPACITY}>")
         elif isinstance(kind, Tensor):
             const = "const " if name in op.inputs and not kind.inplace else ""
-            yield Parameter(name, "pointer", f"{const}{_c_type(kind.dtype)}* __restrict__")
+            yield Parameter(name, "pointer", f"{const}{_c_type(kind.dtype)}*{restrict}")
             for axis in kind.strides:
                 yield Parameter(f"{name}_stride{axis}", "size", "const int64_t", size=stride(name, axis))
         elif isinstance(kind, Scalar):

@@ -1,6 +1,7 @@
 """Launch attributes, requirements and declared strides, on host arrays: so on a GPU if there is one."""
 
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -56,6 +57,12 @@ def assert_right():
 
 def test_clusters_cooperative_grids_and_dependent_launches_run():
     assert_right()
+
+
+@pytest.mark.parametrize(("arch", "restricted"), [("sm_80", [True, True]), ("sm_90a", [True, False])])
+def test_the_arrays_of_a_dependent_launch_are_not_restrict(arch, restricted):
+    signatures = re.findall(r"two_passes_\d\w*\([^)]*\)", two_passes.source(X128, arch=arch))
+    assert ["__restrict__" in signature for signature in signatures] == restricted
 
 
 def test_a_bundle_keeps_the_launch_attributes(tmp_path, monkeypatch):
