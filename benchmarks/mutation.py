@@ -45,6 +45,7 @@ from opspec.testing.venue import Venue
 BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")
 NEAR = 12  # a line without instructions, such as a constant, is taken to serve those this close in a header of lib/
+PATIENCE = 2.0  # seconds for one large case: less than a default run allows, to keep survivors cheap
 LEFT_OUT = ("compile", "same PTX", "equivalent")
 MISSED = ("survived", "false alarm")
 EQUIVALENT = Path(__file__).with_name("equivalent_mutants.json")
@@ -136,7 +137,9 @@ def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, 
         try:
             for host in itertools.islice(changed_variants(hosts, mutated), most):
                 venue = Venue("sim", host.arch)
-                options = Options(venue, seed=seed, shrink=False, only=[host.variant], compile_ahead=False)
+                options = Options(
+                    venue, seed=seed, shrink=False, only=[host.variant], compile_ahead=False, patience=PATIENCE
+                )
                 # The variant's share of a default run.
                 examples = max(32, 100 // len(dict(samplers(ops[host.op], Options(venue)))))
                 report = search(mutated[host.op], dataclasses.replace(options, examples=examples))

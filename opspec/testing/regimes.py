@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opspec.spec.expr import Node, Size, evaluate, show, walk
-from opspec.testing.sizes import Sizes
+from opspec.testing.sizes import WORK, Sizes
 from opspec.testing.solver import Point, names
 
 GPU_BYTES = 2**37  # what a large GPU holds
@@ -58,10 +58,18 @@ def large(space: Sizes) -> Iterator[Goal]:
 
 
 def _examples(space: Sizes) -> Iterator[Goal]:
-    base = bases(space)[0]
     for name, size in space.op.example.items():
-        if name in base and (sizes := space.solver.at_least(base | {name: size}, [name])) is not None:
-            yield Goal((name, "example"), name, sizes, base, "its example size", exact=True)
+        if name in space.ranges:
+            found = [
+                (base, sizes) for base in bases(space) if (sizes := space.solver.at_least(base | {name: size}, [name]))
+            ]
+            for base, sizes in _lightest(space, found):
+                yield Goal((name, "example"), name, sizes, base, "its example size", exact=True)
+
+
+def _lightest(space: Sizes, options: list[tuple[Point, Point]]) -> list[tuple[Point, Point]]:
+    """Of pairs of a base and sizes, the first that is light, or else the lightest. None if there are none."""
+    return sorted(options, key=lambda option: max(space.work(option[1]), WORK))[:1]
 
 
 def _thresholds(space: Sizes) -> Iterator[Goal]:
@@ -103,18 +111,22 @@ def _crossings(space: Sizes, difference: Size) -> Iterator[tuple[Point, str, int
             return 0
         return (value > 0) - (value < 0)
 
+    def cross(base: Point, name: str) -> tuple[Point, Point] | None:
+        before = sign(base)
+        past = space.solver.first(name, base, lambda point: sign(point) not in (0, before))
+        return None if past is None else (base, base | {name: past})
+
     solver, axes = space.solver, sorted(names(difference) & space.ranges.keys())
     if len(axes) != len(names(difference)):
         return
     starts = bases(space)
     for name in axes:
         capped = {axis: solver.limit(axis) for axis in axes if axis != name and solver.dims[axis].limit is not None}
-        for base in (*starts, starts[0] | capped):
-            before = sign(base)
-            past = solver.first(name, base, lambda point: sign(point) not in (0, before))  # noqa: B023
-            if past is not None and (base in starts or space.work(base) < 2**24):
-                yield base, name, past
-                break
+        found = [crossing for base in starts if (crossing := cross(base, name))]
+        if not found and capped and space.work(starts[0] | capped) < 2**24:
+            found = list(filter(None, [cross(starts[0] | capped, name)]))
+        for base, sizes in _lightest(space, found):
+            yield base, name, sizes[name]
 
 
 def _second_passes(space: Sizes) -> Iterator[Goal]:

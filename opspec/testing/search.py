@@ -1,6 +1,7 @@
 """One op's run: for each variant, Hypothesis searches the cases of a few specialisations, and then a sweep follows."""
 
 import dataclasses
+import functools
 import math
 import os
 import random
@@ -37,7 +38,10 @@ _Turn = tuple[list[Specialisation], int]  # and how many cases to draw from them
 
 @dataclass(frozen=True)
 class Options:
-    """As for `fuzz`. narrowed: the values allowed for some choices. only: variants, named as in the report."""
+    """As for `fuzz`. narrowed: the values allowed for some choices. only: variants, named as in the report.
+
+    patience: the seconds that one large case may take.
+    """
 
     venue: Venue
     examples: int | None = None
@@ -48,6 +52,7 @@ class Options:
     shrink: bool = True
     only: Collection[str] | None = None
     compile_ahead: bool = True
+    patience: float = 30.0
 
 
 def is_short(examples: int | None) -> bool:
@@ -211,7 +216,8 @@ class _Search:
         """Each stage for every variant before the next stage, since the early ones are cheaper."""
         labels = {sampler: f"variant {self.names[sampler]}: " * (len(self.main) > 1) for sampler in main}
         sweeps = [Sweep(self.op, self.pools[s], self.run_planned, self.report, labels[s]) for s in main]
-        for stage in (Sweep.small_sizes, Sweep.extreme_values, Sweep.large_sizes, Sweep.far_ends):
+        large_sizes = functools.partial(Sweep.large_sizes, seconds=self.options.patience)
+        for stage in (Sweep.small_sizes, Sweep.extreme_values, large_sizes, Sweep.far_ends):
             for sweep in sweeps:
                 stage(sweep)
         self.is_swept = True
