@@ -17,6 +17,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -46,8 +47,9 @@ BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")
 NEAR = 12  # a line without instructions, such as a constant, is taken to serve those this close in a header of lib/
 PATIENCE = 2.0  # seconds for one large case: less than a default run allows, to keep survivors cheap
+MOST_UNCHANGED = 12  # the specialisations whose PTX is compared before an edit is taken to change none
 LEFT_OUT = ("compile", "same PTX", "equivalent")
-MISSED = ("survived", "false alarm")
+MISSED = ("survived", "out of time", "false alarm")
 EQUIVALENT = Path(__file__).with_name("equivalent_mutants.json")
 
 _POSITIONS = re.compile(r"^\s*(?:\.loc|\.file|//).*\n", re.MULTILINE)
@@ -90,7 +92,7 @@ def hosts_of(targets: list[str], index: int, seed: int) -> list[tuple[Host, set[
     for arch in ARCHS if forward_of(op) is None else ():
         for name, sampler in samplers(op, Options(Venue("sim", arch), seed=seed)):
             pool = sampler.planned() if arch == ARCHS[0] else []
-            for at in filter(None, [*pool, sampler.take(), sampler.take()]):
+            for at in filter(None, [*pool[:3], sampler.take()]):
                 rendered = rendered_lines(sampler.op, at.plan)
                 if not at.is_empty and (arch == ARCHS[0] or not rendered <= seen):
                     host = Host(index, name, arch, at.gradient, at.plan.choices)
@@ -121,8 +123,14 @@ def changed_variants(hosts: list[Host], ops: dict[int, Operation]) -> Iterator[H
     by_op: dict[int, dict[tuple[str, str], list[Host]]] = {}
     for host in hosts:
         by_op.setdefault(host.op, {}).setdefault((host.variant, host.arch), []).append(host)
+    unchanged = 0
     for group in filter(None, itertools.chain(*itertools.zip_longest(*(v.values() for v in by_op.values())))):
-        yield from itertools.islice((h for h in group if digest(h.ptx(ops[h.op]._declaration)) != h.digest), 1)
+        for host in group:
+            if digest(host.ptx(ops[host.op]._declaration)) != host.digest:
+                yield host
+                break
+            if (unchanged := unchanged + 1) == MOST_UNCHANGED:
+                return
 
 
 def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, most: int) -> tuple[str, int]:
@@ -156,9 +164,23 @@ def identity(row: Row) -> tuple[str, str, str]:
     return row["file"], row["before"].strip(), row["after"].strip()
 
 
+class OutOfTime(BaseException):
+    """No Exception, which the fuzzer would take for the reference's."""
+
+
+def _give_up(*_: object) -> None:
+    raise OutOfTime
+
+
 def judge(mutant: Mutant, hosts: list[Host], options: argparse.Namespace) -> Row:
     started = time.process_time()
-    result, cases = verdict(mutant, hosts, find(options.targets), options.seed, options.variants)
+    signal.signal(signal.SIGPROF, _give_up)
+    signal.setitimer(signal.ITIMER_PROF, options.seconds)
+    try:
+        result, cases = verdict(mutant, hosts, find(options.targets), options.seed, options.variants)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    except OutOfTime:
+        result, cases = "out of time", 0
     seconds = round(time.process_time() - started, 1)
     return dataclasses.asdict(mutant) | {"result": result, "cases": cases, "seconds": seconds}
 
@@ -205,6 +227,7 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", help="library ops; the default is all of them")
     parser.add_argument("--count", type=int, default=200, help="mutants that count")
     parser.add_argument("--variants", type=int, default=3, help="the most that are fuzzed for one mutant")
+    parser.add_argument("--seconds", type=float, default=0, help="of processor time, after which a mutant is a miss")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="write every mutant and its result here")

@@ -61,7 +61,7 @@ def _describe(report: Report, short: bool) -> str:
         f"{report.cases} cases",
         f"{report.specialisations} specialisations",
         f"{reached} of {len(report.variants)} variants",
-        f"worst error {report.error:.0%} of its bound" if report.error else "no error",
+        *([f"worst error {report.error:.0%} of its bound"] if report.error else []),
         *([] if report.identical is None else [f"{report.identical} cases bit for bit on both backends"]),
         f"{report.seconds:.1f} s",
     ]

@@ -106,9 +106,10 @@ class Overflow:
         if result.dtype.kind in "iu" and result.size:
             exact, limits = self._unwrapped(step), np.iinfo(result.dtype)
             self.wrapped |= exact is not None and not ((exact >= limits.min) & (exact < limits.max + 1)).all()
-        if step.name not in _ROUNDING or not _is_wide_float(result):
-            return result
-        return np.where(np.isfinite(result) & (np.abs(result) > self.limit), np.nan, result)
+        return self.mark(result) if step.name in _ROUNDING and _is_wide_float(result) else result
+
+    def mark(self, array: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(array) & (np.abs(array) > self.limit), np.nan, array)
 
     def _unwrapped(self, step: Step) -> np.ndarray | None:
         if step.name == "astype":

@@ -79,10 +79,11 @@ class Sensitivities:
         return self._moved(("noise", working), lambda: self._run(self._rounded(step), hook), working.eps / step)
 
     def out_of_range(self, limit: float) -> dict[str, np.ndarray]:
-        """The elements that depend on a step beyond `limit`, or that rounding makes infinite or NaN."""
+        """The elements that depend on a value beyond `limit`, or that rounding makes infinite or NaN."""
         if ("range", limit) not in self._known:
             self.noise(f32)
-            limited = self._run(self.floats, hook := Overflow(limit))
+            hook = Overflow(limit)
+            limited = self._run({name: hook.mark(x) for name, x in self.floats.items()}, hook)
             self._known["range", limit] = {
                 name: np.asarray((limited[name] != centre) | self._unstable[name] | hook.wrapped)
                 for name, centre in self._centre.items()

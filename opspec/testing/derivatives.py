@@ -142,10 +142,9 @@ class _Gradient:
                 tolerance += self._jitter(direction, rate)
             if number == 0 and rate.value:
                 judgement.too_wide[self.name] = not 2 * tolerance < abs(rate.value)
-            if (miss := self._miss(direction, rate)) > tolerance:
+            if self._miss(direction, rate) > tolerance:
                 judgement.objection = self._describe(*self._narrowed(direction, rate, tolerance))
                 return
-            judgement.error = max(judgement.error, miss / tolerance if tolerance > 0 and miss > 0 else 0)
 
     def _directions(self, singles: int) -> Iterator[np.ndarray]:
         """First along the gradient itself, where a wrong factor adds up. A zero may be at a kink, or a domain's end."""
