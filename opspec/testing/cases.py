@@ -35,6 +35,7 @@ class Case:
     sizes: the dynamic Dims. data, seed: the kind of values, and what draws them. layouts: of the arrays not dense.
     sm_count, waves, shuffle: for the simulator; the blocks run in this many groups, in an order shuffled or not.
     rolled: only check bounds, on the simulator, with the kernels' loops left rolled.
+    simulated: run on the simulator, whatever the backend.
     long: the sizes are beyond those that are drawn. far: only run a few blocks, to look for 32-bit overflow.
     gradient: check the gradients of these inputs. The variant and the Params are then the backward's.
     """
@@ -49,6 +50,7 @@ class Case:
     waves: int = 1
     shuffle: bool = False
     rolled: bool = False
+    simulated: bool = False
     long: bool = False
     far: bool = False
     gradient: tuple[str, ...] = ()

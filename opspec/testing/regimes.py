@@ -10,7 +10,7 @@ from opspec.testing.solver import Point, names
 
 GPU_BYTES = 2**37  # what a large GPU holds
 _RAGGED = 37
-_SMALL = 5
+_SMALL, _FEW = 5, 64
 _LONG = 2**18
 _THRESHOLDS = ("minimum", "maximum", "<", "<=", ">", ">=", "==", "!=")
 
@@ -30,6 +30,7 @@ class Goal:
     base: Point
     reason: str = ""
     exact: bool = False
+    caps_grid: bool = False
 
 
 def bases(space: Sizes) -> list[Point]:
@@ -48,8 +49,9 @@ def empty_and_single(space: Sizes) -> Iterator[Goal]:
 
 
 def large(space: Sizes) -> Iterator[Goal]:
-    yield from _examples(space)
-    yield from _thresholds(space)
+    yield from examples(space)
+    yield from (thresholds := list(_thresholds(space)))
+    yield from _crowded(space, thresholds)
     yield from _second_passes(space)
     for name, dim in space.solver.dims.items():
         base, top = bases(space)[0], _LONG + _RAGGED if dim.fuzz_max is None else dim.fuzz_max
@@ -57,7 +59,7 @@ def large(space: Sizes) -> Iterator[Goal]:
             yield Goal((name, "long"), name, sizes, base)
 
 
-def _examples(space: Sizes) -> Iterator[Goal]:
+def examples(space: Sizes) -> Iterator[Goal]:
     for name, size in space.op.example.items():
         if name in space.ranges:
             found = [
@@ -95,10 +97,22 @@ def _thresholds(space: Sizes) -> Iterator[Goal]:
                     points = [space.solver.at_most(base | {name: past - 1}, name)]
                     points += [space.solver.at_least(base | {name: past}, [name])]
                 else:
-                    points = [space.solver.at_least(base | {name: further if past > 64 else past}, [name])]
+                    points = [space.solver.at_least(base | {name: further if past > _FEW else past}, [name])]
                 for index, sizes in enumerate(points):
                     if sizes is not None and space.bytes(sizes) <= GPU_BYTES:
-                        yield Goal((id(node), name, index), name, sizes, base, reason, exact=role == "when")
+                        yield Goal((id(node), name, index), name, sizes, base, reason, role == "when", role == "grid")
+
+
+def _crowded(space: Sizes, thresholds: list[Goal]) -> Iterator[Goal]:
+    """Each tiled axis several tiles long, while another is past a small cap on the grid, as of one block to an SM."""
+    capped = [goal for goal in thresholds if goal.caps_grid and goal.sizes[goal.axis] <= _FEW]
+    for name, span in space.ranges.items():
+        others = [goal for goal in capped if goal.axis != name]
+        if others and span.values[-1] > _FEW:
+            base = max(others, key=lambda goal: space.work(goal.sizes)).sizes
+            sizes = space.solver.at_least(base | {name: span.values[-1]}, [name])
+            if sizes is not None:
+                yield Goal((name, "crowded"), name, sizes, base, "with the grid past its cap")
 
 
 def _crossings(space: Sizes, difference: Size) -> Iterator[tuple[Point, str, int]]:

@@ -25,6 +25,7 @@ class Failure:
 
     @classmethod
     def of(cls, op: Operation, case: Case, venue: Venue, finding: Finding) -> "Failure":
+        venue = Venue("sim", venue.arch) if case.simulated or case.far else venue
         choices = describe({"variant": case.variant or "any", **case.choices})
         reproduction = (
             f"from opspec.testing import Case, replay\n{_import_line(op)}\n"

@@ -6,6 +6,7 @@ import math
 import os
 import random
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ from opspec.testing.venue import Venue
 _EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8
 _CASES_PER_TURN = 40
+_FEWEST_SIMULATED = 12
 _FINAL = ("compile", "device")  # no smaller case would say more, and a GPU that has faulted runs nothing else
 
 _Turn = tuple[list[Specialisation], int]  # and how many cases to draw from them
@@ -106,6 +108,7 @@ class _Search:
         self.is_full = not is_short(options.examples)
         self.is_swept = not self.is_full
         self.lines_rolled: set[Line] = set()
+        self.simulated = Counter[object]()
         self.pools: dict[Sampler, list[Specialisation]] = {}
         self.compiler = ThreadPoolExecutor(min(4, max(1, (os.cpu_count() or 1) - 1)))
 
@@ -241,6 +244,8 @@ class _Search:
         tested = (backward_op(self.op, case.gradient) if case.gradient else self.op)._declaration
         self.report.count(case, outcome, f"{tested.declared_name}." if case.gradient and not self.is_backward else "")
         self.coverage.add(tested, outcome)
+        if self.venue.samples_simulator and self.is_full and outcome.launched and not (outcome.finding or case.long):
+            case, outcome = self.also_simulated(case, outcome)
         rolls = self.is_full and settings.may_compile() and outcome.seconds < 2
         if outcome.finding or outcome.lacking or not rolls or outcome.lines <= self.lines_rolled:
             return case, outcome
@@ -249,9 +254,23 @@ class _Search:
         outcome.finding = run_case(self.op, rolled, self.venue).finding
         return rolled if outcome.finding else case, outcome
 
+    def also_simulated(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
+        """Give the first cases of each variant to the simulator too."""
+        self.simulated[case.variant, case.gradient] += 1
+        if self.simulated[case.variant, case.gradient] > max(_FEWEST_SIMULATED, _EXAMPLES // len(self.main) ** 2):
+            return case, outcome
+        twin = dataclasses.replace(case, simulated=True)
+        found = run_case(self.op, twin, self.venue)
+        for key, text in found.notes.items():
+            self.report.note(key, text)
+        if found.lacking:
+            self.report.leave_unchecked(found.lacking, f"races and stray reads: {found.lacking}")
+        return twin, found
+
     def like_failing(self, case: Case) -> Case:
-        """A fault that took rolled loops to find takes them to shrink."""
-        return dataclasses.replace(case, rolled=self.failing is not None and self.failing[0].rolled)
+        """A fault that took rolled loops or the simulator to find takes them to shrink."""
+        first = self.failing[0] if self.failing else case
+        return dataclasses.replace(case, rolled=first.rolled, simulated=first.simulated)
 
     def fails(self, case: Case | None) -> bool:
         if time.monotonic() > self.deadline and self.report.cases:

@@ -75,11 +75,11 @@ class Sampler:
         )
 
     def planned(self) -> list[Specialisation]:
-        """With every option on: static Dims all small, all as in the example, and all large; then each at 1 and 0."""
+        """Static Dims small, with every option on and off; then as in the example, large, and each at 1 and at 0."""
         op, static = self.op, [name for name, dim in self.op.dims.items() if dim.static]
         on = dict.fromkeys(op.switches, True)
         small = dict.fromkeys(static, _SMALL) | on
-        wishes: list[dict[str, int]] = [small]
+        wishes: list[dict[str, int]] = [small, small | dict.fromkeys(on, False)][: 1 + bool(on)]
         if example := {name: size for name, size in op.example.items() if name in static}:
             wishes.append(example | {name: wish for name, wish in small.items() if name not in example})
         if static:

@@ -98,9 +98,11 @@ class Sweep:
 
     def large_sizes(self, seconds: float) -> None:
         """`seconds` is the most that one case is expected to take."""
-        for at in self.pool:
+        # Where the second specialisation is as light as the first, it has the options off, and takes a share.
+        twins = [at for at in self.pool[1:2] if at.sizes.op.switches and at.static_sizes == self.pool[0].static_sizes]
+        for at, goals in (*((at, regimes.examples) for at in twins), *((at, regimes.large) for at in self.pool)):
             climbs: dict[object, _Climb] = {}
-            for goal in _pruned(self.new(regimes.large(at.sizes))) if not at.is_empty else ():
+            for goal in _pruned(self.new(goals(at.sizes))) if not at.is_empty else ():
                 climb = climbs.setdefault((goal.axis, *goal.base.values()), _Climb())
                 if not self.reach(at, goal, climb, seconds) and goal.reason:
                     got = f"stopped at {climb.sizes[-1]}" if climb.sizes else "did not start"

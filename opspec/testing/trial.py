@@ -64,7 +64,7 @@ _LARGE_ADVICE = "If the op is not meant for such magnitudes, state the input's r
 def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
     from opspec.runtime import sim
 
-    outcome = Outcome()
+    outcome, venue = Outcome(), Venue("sim", venue.arch) if case.simulated else venue
     try:
         _Trial(op, case, venue, outcome).run()
     except _Found as found:

@@ -14,10 +14,14 @@ BACKENDS = ("auto", "sim", "gpu", "both")
 
 @dataclass(frozen=True)
 class Venue:
-    """Where cases run: `backend` is sim, gpu or both."""
+    """Where cases run: `backend` is sim, gpu or both.
+
+    samples_simulator: a GPU was chosen by default, so some cases also run on the simulator, which alone shows races.
+    """
 
     backend: str
     arch: str
+    samples_simulator: bool = False
 
     @classmethod
     def of(cls, backend: str | None = None, arch: str | None = None) -> "Venue":
@@ -27,7 +31,7 @@ class Venue:
             arch = arch and canonical(arch)
         except CompileError as error:
             raise ArgumentError(str(error)) from None
-        if backend in (None, "auto"):
+        if by_default := backend in (None, "auto"):
             default = host_calls.default_backend(announce=False)
             on_gpu = isinstance(default, Staging) and (settings.backend() == "gpu" or _runs(default.arch, arch))
             backend = "gpu" if on_gpu else "sim"
@@ -38,7 +42,7 @@ class Venue:
         own = gpu.get(gpu.current_ordinal()).arch
         if not _runs(own, arch):
             raise ArgumentError(f"This GPU is {own}, and cannot run kernels for {arch}. The simulator can.")
-        return cls(str(backend), arch or own)
+        return cls(str(backend), arch or own, samples_simulator=by_default)
 
     def __str__(self) -> str:
         where = {"sim": "the simulator", "gpu": "the GPU", "both": "the simulator and the GPU"}[self.backend]

@@ -2,26 +2,43 @@
 
 import pytest
 
-from opspec.testing import fuzz
-from opspec.testing.specialisations import Sampler
+from opspec.ops import selective_scan, ssd_scan
+from opspec.spec.expr import evaluate
+from opspec.testing import fuzz, regimes
+from opspec.testing.search import Options, samplers, search
+from opspec.testing.subjects import forward_of
 from opspec.testing.targets import library
+from opspec.testing.venue import Venue
 
-each_op = pytest.mark.parametrize("op", library(), ids=lambda op: op.__name__)
-
-
-def fuzz_every_variant(op, backend, examples, archs):
-    """Each variant runs on the first of the architectures that has it."""
-    declaration = op._declaration
-    for variant in declaration.variants:
-        having = [arch for arch in archs if Sampler(declaration, variant, arch, (8,), {}, seed=0).take()]
-        assert having, f"no call reaches {variant.name}"
-        report = fuzz(op.specialize(variant=variant.name), examples=examples, backend=backend, arch=having[0])
-        assert report.variants[variant.name] > 0
+# A backward that has no reference is checked with its forward.
+each_op = pytest.mark.parametrize("op", [op for op in library() if not forward_of(op)], ids=lambda op: op.__name__)
 
 
 @each_op
 def test_every_variant_matches_the_reference_on_the_simulator(op):
-    fuzz_every_variant(op, "sim", 8, ("sm_90a", "sm_80", "sm_75", "sm_120"))
+    """Each variant runs on the first of the architectures that has it."""
+    launched = set()
+    for venue in (Venue("sim", arch) for arch in ("sm_90a", "sm_80", "sm_75", "sm_120")):
+        here = {name for name, sampler in samplers(op, Options(venue)) if name not in launched and sampler.take()}
+        for name in sorted(here):
+            report = search(op, Options(venue, examples=8, only=[name]))
+            assert report.passes(), report.failure or report.unchecked
+            assert report.variants[name] > 0
+        launched |= here
+    assert launched == dict(samplers(op, Options(venue))).keys()
+
+
+@pytest.mark.parametrize("op", [ssd_scan, selective_scan], ids=lambda op: op.__name__)
+def test_a_full_run_cuts_each_split_scan_into_three_parts_or_more(op):
+    tried = 0
+    for _, sampler in samplers(op, Options(Venue("sim", "sm_90a"))):
+        defined = [(*sampler.variant.define.items(), *kernel.define.items()) for kernel in sampler.variant.kernels]
+        counts = [n for items in defined for name, n in items if name in ("PARTS", "SEGMENTS", "CUTS")]
+        if counts := [count for count in counts if not isinstance(count, int) and not sampler.gradient]:
+            space, tried = sampler.planned()[0].sizes, tried + 1
+            long = [goal.sizes for goal in regimes.large(space) if goal.reason and goal.sizes["LENGTH"] > 128]
+            assert max(evaluate(space.settled(counts[-1]), sizes) for sizes in long) >= 3, sampler.variant.name
+    assert tried >= 2
 
 
 @each_op

@@ -79,6 +79,13 @@ def test_what_could_not_be_checked_makes_the_verdict_incomplete(op, words, passe
     assert (report.passes(), report.passes(strict=True)) == (passes, False)
 
 
+@pytest.mark.gpu
+def test_where_the_default_is_a_gpu_a_race_that_it_gets_right_is_still_found(monkeypatch):
+    monkeypatch.delenv("OPSPEC_BACKEND", raising=False)
+    with pytest.raises(AssertionError, match=r"(?s)race in shared memory.*on the simulator"):
+        fuzz(kinds.plain("unsynchronised"))
+
+
 def test_a_time_limit_that_cuts_the_planned_cases_short_says_so():
     assert "the time ran out" in run(kinds.plain(), examples=None, seconds=0.01).unchecked[0]
 
