@@ -21,7 +21,12 @@ def _vectors() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _contest(ours: Callable[[], Any], expected: Any, peers: dict[str, Callable[[], Any]], calls: int = 1) -> Contest:
-    return Contest(ours, lambda: torch.testing.assert_close(ours(), expected), peers, 0, calls=calls)
+    def check() -> None:
+        torch.testing.assert_close(ours(), expected)
+        for peer in peers.values():
+            peer()  # its first call compiles
+
+    return Contest(ours, check, peers, 0, calls=calls)
 
 
 def _dense_copy() -> Contest:
@@ -98,7 +103,7 @@ def _jitted() -> Contest:
     theirs = jax.jit(lambda x: _chained(lambda y: jax.lax.optimization_barrier(2.0 * x + y))(x))
 
     def check() -> None:
-        assert (ours(x) == (2 * CHAIN + 1) * x).all()
+        assert (ours(x) == (2 * CHAIN + 1) * x).all() and (theirs(x) == ours(x)).all()
 
     peers = {"XLA's own kernel": lambda: theirs(x).block_until_ready()}
     return Contest(lambda: ours(x).block_until_ready(), check, peers, 0, calls=CHAIN)

@@ -16,12 +16,11 @@ def run(runner: Runner, arguments: Mapping[str, Any], tensors: list[Any], out: A
     if cast := torch_autocast.cast(op, arguments, tensors[0]):
         args, kwargs = op.as_passed({**arguments, **cast})
         return runner.call(*args, **kwargs, **{op.out_keyword: out}, stream=stream)
+    _check_followable(op.name, tensors)
     if _is_traced(tensors):
-        _check_followable(op.name, tensors)
         return torch_ops.call(runner, arguments, out, stream)
     if torch_gradients.are_needed(tensors):
         return torch_gradients.call(runner, arguments, out, stream)
-    _check_followable(op.name, tensors)
     return runner.run(arguments, out, stream)
 
 

@@ -54,6 +54,7 @@ def _guarded(op: Declaration, traits: tuple[Any, ...], formats: tuple[Any, ...],
         "find_format": find_format,
         "grad_enabled": torch.is_grad_enabled,
         "dispatch_modes": torch._C._len_torch_dispatch_stack,
+        "jit_tracing": torch._C._is_tracing,
         "functorch": torch._C._are_functorch_transforms_active,
     }
     misses = ["not grad_enabled()", "out is not None"]
@@ -70,7 +71,7 @@ def _guarded(op: Declaration, traits: tuple[Any, ...], formats: tuple[Any, ...],
     inputs = "".join(f"{variable}, " for variable in variables.values())
     lines = [
         f"def generated({inputs}out, stream):",
-        f"    if {' or '.join(misses)} or dispatch_modes() or functorch():",
+        f"    if {' or '.join(misses)} or dispatch_modes() or functorch() or jit_tracing():",
         "        return MISS",
         f"    return apply(({inputs}), stream, {', '.join(sources)})",
     ]

@@ -12,7 +12,7 @@ from opspec.spec.arguments import Argument, Tensor
 from opspec.spec.declaration import GRAD, Declaration
 from opspec.spec.expr import Size, as_size, conjuncts, symbols
 from opspec.spec.formats import f32, f64
-from opspec.spec.forms import form
+from opspec.spec.forms import as_optional, form
 from opspec.spec.gradients import check_backward, saving
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param, formats_of
@@ -91,7 +91,7 @@ def _with_saved(outputs: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> d
             raise SpecError(f"{name} is both an output and saved. A backward can take an output as it is.")
         if name in saved or not name.startswith(GRAD):
             check_written_array(f"{'saved' if name in saved else 'output'} {name}", tensor)
-    return {**outputs, **{name: Tensor(t.dtype, *t.shape, fill=t.fill, optional=True) for name, t in saved.items()}}
+    return {**outputs, **{name: as_optional(tensor) for name, tensor in saved.items()}}
 
 
 def _backward(backward: object) -> Declaration | None:

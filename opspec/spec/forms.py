@@ -12,6 +12,7 @@ from typing import Any
 
 from opspec.spec.arguments import Tensor
 from opspec.spec.declaration import GRAD, Declaration
+from opspec.spec.entry import Leaf
 from opspec.spec.expr import Expr, Size, substitute, where
 from opspec.spec.kernels import Kernel, TensorMap, Variant
 from opspec.spec.symbols import Axes, given
@@ -19,6 +20,10 @@ from opspec.spec.symbols import Axes, given
 
 def optional_outputs(op: Declaration) -> list[str]:
     return [name for name, tensor in (op.written or op).outputs.items() if tensor.optional]
+
+
+def as_optional(tensor: Tensor) -> Tensor:
+    return _changed(tensor, optional=True)
 
 
 def form(op: Declaration, kept: Collection[str]) -> Declaration:
@@ -76,6 +81,7 @@ def _form(op: Declaration, kept: tuple[str, ...]) -> Declaration:
         outputs=outputs,
         variants=tuple(variants),
         compare={name: accuracy for name, accuracy in op.compare.items() if name not in dropped},
+        requires_aligned=_substituted(op.requires_aligned, facts),
         flops=_substituted(op.flops, facts),
         bytes_moved=_substituted(op.bytes_moved, facts),
         written=op,
@@ -106,4 +112,6 @@ def _substituted(part: Any, facts: Mapping[str, Any]) -> Any:
         return _changed(part, **_substituted(vars(part), facts))
     if isinstance(part, Mapping):
         return {key: _substituted(value, facts) for key, value in part.items()}
+    if isinstance(part, Leaf):
+        return part._replace(value=_substituted(part.value, facts))
     return tuple(_substituted(item, facts) for item in part) if isinstance(part, tuple) else part

@@ -209,3 +209,11 @@ def test_a_graphs_replays_draw_afresh_and_follow_torchs_generator():
         graph.replay()
         runs.append((tuple(first.tolist()), tuple(second.tolist())))
     assert runs[0] == runs[2] and len({*runs[0], *runs[1]}) == 4
+
+
+def test_a_compiled_call_follows_scalars_that_change(device):
+    function, x = compiled(lambda x, a: axpy(x, x, a) + axpy(x, x, a=len(x)), device), torch.ones(4, device=device)
+    for size, a in [(2, 0.5), (3, 1.5), (4, 1.5), (4, -np.inf)]:
+        assert function(x[:size], a).tolist() == [a + size + 2] * size
+    with pytest.raises(opspec.ArgumentError, match="a is 'much', expected a number"):
+        axpy(x.to("meta"), x.to("meta"), "much")

@@ -161,6 +161,7 @@ def test_a_gradient_that_the_backward_lacks_is_refused_only_when_it_is_asked_for
         out.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_other_derivatives_are_refused(device):
     x, w = leaves(device, (2, 3), 3)
     (gradient,) = torch.autograd.grad(wave(x, w)[0].sum(), x, create_graph=True)
@@ -168,6 +169,10 @@ def test_other_derivatives_are_refused(device):
         (gradient + x).sum().backward()
     with pytest.raises(opspec.ArgumentError, match=r"torch\.func cannot follow"):
         torch.func.grad(lambda x: wave(x, w)[0].sum())(x)
+    with pytest.raises(opspec.ArgumentError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x, w: wave(x, w), (x, w))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(opspec.ArgumentError, match="no tangent can pass"):
+        wave(x, torch.autograd.forward_ad.make_dual(w, w.detach()))
 
 
 def test_autograd_notices_that_a_saved_output_was_overwritten(device):

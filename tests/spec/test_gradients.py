@@ -3,7 +3,7 @@ import inspect
 import numpy as np
 import pytest
 
-from opspec import Axes, Dim, DType, Flag, Kernel, Operation, Scalar, SpecError, Tensor, f16, f32, i32, op
+from opspec import Axes, Dim, DType, Flag, Kernel, Operation, Scalar, SpecError, Tensor, f16, f32, given, i32, op
 from opspec.spec import forms, gradients
 from tests.samples.trainable import shifted_exp_backward, wave, wave_backward
 
@@ -84,3 +84,20 @@ def test_a_backward_can_take_an_output_named_out():
     out, grad_x = np.full(2, 3, "f4"), np.zeros(2, "f4")
     shifted_exp_backward(out=out, grad_out=out, grads=grad_x)
     assert grad_x.tolist() == [9, 9]
+
+
+def test_plain_cuda_gets_a_null_pointer_for_an_array_that_is_not_saved():
+    source = "__global__ void twice(float* y, float* s, bool on) { *y = 2 * on + (s != nullptr); if (s) *s = 5; }"
+
+    @op(
+        inputs={"x": X},
+        outputs={"y": X},
+        saved={"s": X},
+        backward=backward({"s": X}),
+        kernels=[Kernel(source=source, entry="twice", args=("y", "s", given("s")), grid=1, block=1)],
+    )
+    def ahead(x):
+        return NotImplemented
+
+    x = np.ones(1, "f4")
+    assert ahead(x) == 0 and np.concatenate(Operation(gradients.saving(ahead._declaration))(x)).tolist() == [3, 5]
