@@ -5,7 +5,6 @@ moves. That is right for every call but one that reads a traced scalar back from
 """
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,15 +14,15 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from opspec.runtime.arrays import dlpack
-from opspec.runtime.arrays.library import fresh_key
+from opspec.runtime.arrays.library import format_of_array, fresh_key
 from opspec.runtime.arrays.transfer import download
-from opspec.runtime.arrays.view import HOST, View
+from opspec.runtime.arrays.view import HOST, View, dense_strides
 from opspec.runtime.call.checks import match_shapes
 from opspec.runtime.call.runner import Runner, naming
 from opspec.runtime.float_environment import default_float_environment
 from opspec.runtime.gpu import device as gpu
 from opspec.spec.arguments import Seed
-from opspec.spec.formats import u8
+from opspec.spec.formats import Format, u8
 
 
 def varying_axes(arrays: Any) -> frozenset[Any]:
@@ -57,11 +56,17 @@ def launch(runner: Runner, settings: Mapping[str, Any], operands: Mapping[str, A
     flat, tree = jax.tree.flatten({name: value for name, value in operands.items() if name not in updated})
     keys = [name for name in operands if isinstance(op.inputs[name], Seed) and operands[name].shape]
     scalars = [name for name in operands if name not in op.tensors and name not in keys]
+    allocated = results + [jax.ShapeDtypeStruct((workspace,), np.uint8)] * bool(workspace)
+    layouts = [_layout(array) for array in (*allocated, *flat)]
 
     def callback(context: Any, written: list[Any], *inputs: Any) -> None:
-        is_host = dlpack.device_of(written[0]) == HOST
+        device, buffers = dlpack.device_of(written[0]), (*written, *inputs[len(updated) :])
+        is_host = device == HOST
         stream = 0 if is_host else int(context.stream)
-        views = [_view(buffer, stream) for buffer in (*written, *inputs[len(updated) :])]
+        views = [
+            View(dlpack.address_of(buffer), shape, strides, format, device)
+            for buffer, (shape, strides, format) in zip(buffers, layouts, strict=True)
+        ]
         passed = {**settings, **jax.tree.unflatten(tree, views[len(written) :])}
         passed |= zip(updated, views[len(outputs) :], strict=False)
         passed |= {name: _Key(passed[name]) for name in keys}
@@ -71,12 +76,12 @@ def launch(runner: Runner, settings: Mapping[str, Any], operands: Mapping[str, A
             if is_host:
                 runner.run(passed, out)
             else:
-                lent = views[len(results)] if workspace else View.dense(0, (0,), u8, views[0].device)
+                lent = views[len(results)] if workspace else View.dense(0, (0,), u8, device)
                 runner.run_views(passed, out, stream, lent)
 
     returned = buffer_callback(
         callback,
-        results + [jax.ShapeDtypeStruct((workspace,), np.uint8)] * bool(workspace),
+        allocated,
         vmap_method="sequential",
         input_output_aliases={index: len(outputs) + index for index in range(len(updated))},
         # A call on empty arrays may launch nothing, and XLA cannot record that.
@@ -96,8 +101,10 @@ class _Key(NamedTuple):
         return fresh_key(), self.view.address
 
 
-def _view(buffer: Any, stream: int) -> View:
-    return dataclasses.replace(dlpack.read(buffer, stream), writable=True)
+def _layout(array: Any) -> tuple[tuple[int, ...], tuple[int, ...], Format]:
+    """XLA gives a callback dense, row-major buffers, so only their addresses are read when it runs."""
+    format = format_of_array(array.dtype)
+    return array.shape, dense_strides(array.shape, format.size), format
 
 
 def _value(view: View, stream: int) -> Any:

@@ -48,7 +48,7 @@ def call(runner: Runner, arguments: Mapping[str, Any], out: Any, stream: Any) ->
         fresh = [name for name, kind in op.inputs.items() if isinstance(kind, Seed) and arguments[name] is None]
         keys = {name: TensorKey.draw(tensors[0].device) for name in fresh}
         try:
-            results = as_tuple(register(runner)(*flatten(op, {**arguments, **keys}, runner.selector.pins)))
+            results = as_tuple(_dispatch(runner, {**arguments, **keys}))
         except (RuntimeError, TypeError, AssertionError) as error:
             wrappers = [type(tensor) for tensor in tensors if _is_wrapper(tensor)]
             if isinstance(error, Error) or not wrappers:
@@ -97,17 +97,28 @@ def call_under_dynamo(token: str, method: str, args: tuple[Any, ...], kwargs: di
 
 
 def register(runner: Runner) -> Any:
-    """Return the custom op of the runner's declaration, which serves it whatever is pinned."""
+    """Return the overloads of the custom op for the runner's declaration, which serve it whatever is pinned."""
     with _lock:
         if runner.op not in _registered:
             _registered[runner.op] = _define(runner.op, runner.general)
     return _registered[runner.op]
 
 
+def _dispatch(runner: Runner, arguments: Mapping[str, Any]) -> Any:
+    """Only a call that does update an argument says so: inductor fails on one whose mutable arguments are all None."""
+    overloads = register(runner)
+    overload = overloads.mutating if runner.op.updated(arguments) else overloads.default
+    return overload(*flatten(runner.op, arguments, runner.selector.pins))
+
+
 def _name(op: Declaration) -> str:
     """torch keeps compiled and exported graphs by an op's name, so the name changes when the interface does."""
     described = summary(op)
-    interface = [op.reference.__module__, schema(op), *(described[part] for part in ("inputs", "outputs", "dtypes"))]
+    interface = [
+        op.reference.__module__,
+        schema(op, True),
+        *(described[part] for part in ("inputs", "outputs", "dtypes")),
+    ]
     stem = f"{op.name}_{hashlib.sha256(json.dumps(interface).encode()).hexdigest()[:8]}"
     return next(name for i in itertools.count() if not hasattr(torch.ops.opspec, name := f"{stem}{i or ''}"))
 
@@ -121,18 +132,21 @@ def _define(op: Declaration, general: Callable[..., Any]) -> Any:
             return torch_gradients.call(direct(runner), arguments, None, None)
         if lacks_memory(tensors) or torch._C._len_torch_dispatch_stack():
             with torch._C._AutoDispatchBelowAutograd(), torch.no_grad():
-                return _registered[op](*flatten(op, arguments, runner.selector.pins))
+                return _dispatch(runner, arguments)
         return runner.run(arguments)
 
     def allocate(runner: Runner, arguments: Mapping[str, Any], out: None, stream: None) -> Any:
         like = _on_one_device(op, arguments)[0]
         return as_result({n: _empty(like, output) for n, output in match_shapes(op, arguments).outputs.items()})
 
-    _LIBRARY.define(name + schema(op), tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, kernel(op, at_autograd), "Autograd")
-    _LIBRARY.impl(name, kernel(op, Runner.run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opspec::{name}", kernel(op, allocate), lib=_LIBRARY)
-    return getattr(torch.ops.opspec, name).default
+    in_place = [tensor for tensor in op.tensors.values() if tensor.inplace]
+    overloads = {name: False} if all(tensor.optional for tensor in in_place) else {}
+    for overload, mutating in (overloads | ({f"{name}.mutating": True} if in_place else {})).items():
+        _LIBRARY.define(overload + schema(op, mutating), tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(overload, kernel(op, at_autograd), "Autograd")
+        _LIBRARY.impl(overload, kernel(op, Runner.run), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"opspec::{overload}", kernel(op, allocate), lib=_LIBRARY)
+    return getattr(torch.ops.opspec, name)
 
 
 def _empty(like: Any, output: Any) -> Any:

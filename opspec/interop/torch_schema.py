@@ -29,14 +29,14 @@ def _is_integer(kind: Argument) -> bool:
     return isinstance(kind, Dim | Seed)
 
 
-def _parameters(op: Declaration) -> dict[str, str]:
+def _parameters(op: Declaration, mutating: bool = False) -> dict[str, str]:
     """The type of each of the custom op's parameters. Input i is a{i}, and its key k{i}."""
     required, optional, numbers = {}, {}, {}
     for index, kind in enumerate(op.inputs.values()):
         if isinstance(kind, TensorList):
             required[f"a{index}"] = "Tensor[]"
         elif isinstance(kind, Tensor):
-            tensor = f"Tensor(a{index}!)" if kind.inplace else "Tensor"
+            tensor = f"Tensor(a{index}!)" if kind.inplace and mutating else "Tensor"
             (optional if kind.optional else required)[f"a{index}"] = tensor + "?" * kind.optional
         elif _is_integer(kind):
             numbers[f"a{index}"] = "SymInt[]?" if getattr(kind, "count", None) else "SymInt?"
@@ -45,8 +45,8 @@ def _parameters(op: Declaration) -> dict[str, str]:
     return required | {"settings": "str"} | optional | numbers
 
 
-def schema(op: Declaration) -> str:
-    declared = (f"{kind} {name}{'=None' * kind.endswith('?')}" for name, kind in _parameters(op).items())
+def schema(op: Declaration, mutating: bool) -> str:
+    declared = (f"{kind} {name}{'=None' * kind.endswith('?')}" for name, kind in _parameters(op, mutating).items())
     returns = "Tensor" if len(op.outputs) == 1 else f"({', '.join(['Tensor'] * len(op.outputs))})"
     return f"({', '.join(declared)}) -> {returns}"
 

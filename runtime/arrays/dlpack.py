@@ -72,6 +72,13 @@ def device_of(array: Any) -> int:
     return HOST if kind in (CPU, CUDA_HOST) else number
 
 
+def address_of(array: Any) -> int:
+    """For an array whose layout is known, and whose owner keeps it alive and ordered on the stream."""
+    capsule = array.__dlpack__()
+    tensor, _ = _open(capsule)
+    return tensor.data + tensor.byte_offset
+
+
 def read(array: Any, stream: int) -> View:
     """The view holds the capsule unconsumed, so the producer's own destructor releases it."""
     device = device_of(array)

@@ -68,7 +68,8 @@ def test_opcheck_passes(op, device):
     x = torch.randn(2, 4, device=device)
     passed = {axpy: (x[0], x[1]), update: (x.clone(), x), fused_stack_quant: ([x, x + 1],)}[op]
     arguments = op._name_arguments(passed, {}, op._declaration.signature)
-    report = torch.library.opcheck(torch_ops.register(op._runner), torch_ops.flatten(op._declaration, arguments, {}))
+    overload = getattr(torch_ops.register(op._runner), "mutating" if op is update else "default")
+    report = torch.library.opcheck(overload, torch_ops.flatten(op._declaration, arguments, {}))
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -7,7 +7,7 @@ import pytest
 import opspec
 from opspec.runtime.call.runner import Runner
 from tests.interop.compiling import compiled
-from tests.samples.trainable import dropout, shifted_exp, wave, weighted_total
+from tests.samples.trainable import dropout, shifted_exp, tallied_double, wave, weighted_total
 
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -179,3 +179,14 @@ def test_autograd_notices_that_a_saved_output_was_overwritten(device):
     out, _ = shifted_exp(*leaves(device, 3), torch.ones(3, device=device))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.mul_(2).sum().backward()
+
+
+def test_only_a_call_that_passes_an_optional_in_place_input_loses_its_gradient(device):
+    function = compiled(lambda x, total: tallied_double(x, total), device)
+    (x,), total = leaves(device, 3), torch.zeros(3, device=device)
+    function(x, None).sum().backward()
+    assert x.grad.tolist() == [2] * 3
+    y = function(x, total)
+    assert torch.equal(total, x)
+    with pytest.raises(opspec.Error, match="updated total in place, so no gradient"):
+        y.sum().backward()

@@ -116,3 +116,21 @@ def weighted_total(xs, base, flat):
     """Return `base - flat + 1 * xs[0] + 2 * xs[1] + ...`."""
     total = (np.arange(1.0, len(xs) + 1)[:, None, None] * xs).sum(axis=0)
     return total + (base if base.ndim == 2 else base[:, None]) - flat.reshape(total.shape)
+
+
+@op(inputs={"grad_out": VECTOR}, outputs={"grad_x": VECTOR}, kernels=[kernel("double_backward", N)])
+def tallied_double_backward(grad_out):
+    return 2 * grad_out
+
+
+@op(
+    inputs={"x": VECTOR, "total": Tensor(f32, N, optional=True, inplace=True)},
+    outputs={"out": VECTOR},
+    kernels=[kernel("double", N)],
+    backward=tallied_double_backward,
+)
+def tallied_double(x, total=None):
+    """Return `2 * x`, and add `x` to `total`."""
+    if total is not None:
+        total += x
+    return 2 * x
