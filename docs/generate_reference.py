@@ -15,6 +15,9 @@ def declared(op: Operation) -> Iterator[str]:
     yield from (f"`{facts['call']}`", "", facts["doc"], "", "| Name | Role | Kind |", "|---|---|---|")
     for section, role in {"inputs": "input", "outputs": "output", "dtypes": "dtype", "dims": "size"}.items():
         yield from (f"| `{name}` | {role} | `{text}` |" for name, text in facts[section].items() if text != "any size")
+    if facts["gradients"]:
+        names = ", ".join(f"`{name}`" for name in facts["gradients"])
+        yield from ("", f"It has [gradients](gradients.md) for {names}.")
     if facts["requires"]:
         yield from ("", f"It needs {' and '.join(f'`{condition}`' for condition in facts['requires'])}.")
 

@@ -83,10 +83,12 @@ def _report(op: Declaration, plan: Plan) -> dict[str, Any]:
 
 def _print_summary(report: dict[str, Any]) -> None:
     print(f"{report['call']}\n\n{report['doc']}")
-    for section in ("inputs", "outputs", "dims", "dtypes", "params", "variants"):
+    for section in ("inputs", "outputs", "saved", "dims", "dtypes", "params", "variants"):
         if report[section]:
             width = max(map(len, report[section]))
             print(f"\n{section}", *(f"  {name:{width}}  {text}" for name, text in report[section].items()), sep="\n")
+    if report["backward"]:
+        print(f"\nbackward\n  {report['backward']}, for the gradients of {', '.join(report['gradients'])}")
     if report["requires"]:
         print("\nrequires", *report["requires"], sep="\n  ")
     print(f"\n{report['specialisation']}")

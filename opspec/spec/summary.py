@@ -6,6 +6,7 @@ from typing import Any
 from opspec.spec.arguments import Argument, Scalar, Tensor, TensorList
 from opspec.spec.declaration import Declaration
 from opspec.spec.expr import show
+from opspec.spec.gradients import differentiable_inputs
 from opspec.spec.symbols import Axes, Dim, DType
 
 
@@ -57,6 +58,9 @@ def summary(op: Declaration) -> dict[str, Any]:
         "doc": inspect.getdoc(op.reference) or "",
         "inputs": {name: describe_argument(kind) for name, kind in op.inputs.items()},
         "outputs": {name: describe_argument(kind) for name, kind in op.outputs.items()},
+        "saved": {name: describe_argument(kind) for name, kind in op.saved.items()},
+        "backward": op.backward and op.backward.name,
+        "gradients": differentiable_inputs(op),
         "dims": {name: describe_dim(dim) for name, dim in op.dims.items()},
         "dtypes": {name: ", ".join(map(repr, dtype.options)) for name, dtype in op.dtypes.items()},
         "params": {name: f"{', '.join(map(str, p.values))} (default {p.default})" for name, p in op.params.items()},

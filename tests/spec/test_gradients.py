@@ -5,6 +5,7 @@ import pytest
 
 from opspec import Axes, Dim, DType, Flag, Kernel, Operation, Scalar, SpecError, Tensor, f16, f32, given, i32, op
 from opspec.spec import forms, gradients
+from tests.commands import command
 from tests.samples.trainable import shifted_exp_backward, wave, wave_backward
 
 N = Dim("N")
@@ -101,3 +102,8 @@ def test_plain_cuda_gets_a_null_pointer_for_an_array_that_is_not_saved():
 
     x = np.ones(1, "f4")
     assert ahead(x) == 0 and np.concatenate(Operation(gradients.saving(ahead._declaration))(x)).tolist() == [3, 5]
+
+
+def test_show_names_the_backward():
+    status, printed = command("show", "tests.samples.trainable:wave")
+    assert status == 0 and "wave_backward, for the gradients of x, w, bias" in printed and "\nsaved\n  slope" in printed
