@@ -18,7 +18,7 @@ hopper = Kernel(
     grid=ceil_div(M, 128) * ceil_div(N, TILE_N),
     block=384,
     min_blocks=1,
-    shared=STAGES * (128 + TILE_N) * 64 * 2 + 1024,
+    shared="Shared",
     maps={"a_map": TensorMap("a", box=(128, 64), swizzle=128), "b_map": TensorMap("b", box=(64, 64), swizzle=128)},
 )
 tma_can_read = (K > 0) & (K % 8 == 0) & (N % 8 == 0) & aligned("a", 16) & aligned("b", 16)
@@ -28,7 +28,7 @@ tma_can_read = (K > 0) & (K % 8 == 0) & (N % 8 == 0) & aligned("a", 16) & aligne
     inputs={"a": Tensor(T, M, K), "b": Tensor(T, K, N)},
     outputs={"c": Tensor(T, M, N)},
     variants=[
-        Variant("hopper", [hopper], when=(ARCH == 90) & tma_can_read & aligned("c", 4)),
+        Variant("hopper", [hopper], when=(ARCH == 90) & tma_can_read & aligned("c", 4), params=[STAGES]),
         Variant("plain", [Kernel("plain.cu.j2", grid=ceil_div(M * N, 256), block=256)]),
     ],
     flops=2 * M * N * K,
