@@ -19,18 +19,17 @@ _ADVICE = " Use jax.lax.stop_gradient, or wrap the op in a jax.custom_vjp of you
 
 
 def differentiable(runner: Runner, settings: Mapping[str, Any], operands: dict[str, Any]) -> list[Any]:
-    op = runner.op
-    if obstacle := backward.obstacle(op, op.updated(operands), []):
-        return _refusing(runner, settings, operands, obstacle)
+    """As in torch, a gradient is refused only if the backward pass reaches the op, so it can still compute a metric."""
+    op, updated = runner.op, runner.op.updated(operands)
     types, axes = jax.tree.map(jax.typeof, operands), varying_axes(operands)
-    second = f"{op.name}'s backward has none of its own, so no second derivative can be taken."
+    second = f"{op.name} can be differentiated once at most, so no second derivative can be taken."
 
     def forward(primals: dict[str, Any]) -> tuple[list[Any], Any]:
         """Residuals can hold only arrays, so the names of the wanted inputs travel as a dict's keys."""
-        wanted = [name for name, value in primals.items() if any(p.perturbed for p in jax.tree.leaves(value))]
-        if obstacle := backward.obstacle(op, [], wanted):
-            raise Error(obstacle + _ADVICE)
+        wanted = [name for name, value in primals.items() if any(map(_is_wanted, jax.tree.leaves(value)))]
         values, saving = custom_vjp_primal_tree_values(primals), gradients.saving(op)
+        if not wanted or backward.obstacle(op, updated, wanted):
+            return _refusing(runner, settings, values, second), ({}, dict.fromkeys(wanted))
         results = _refusing(backward.runner_of(runner, saving), settings, values, second)
         known = values | dict(zip(saving.outputs, results, strict=True))
         kept = {name: known[name] for name in backward.form_for(op, wanted).inputs if name in known}
@@ -38,9 +37,15 @@ def differentiable(runner: Runner, settings: Mapping[str, Any], operands: dict[s
 
     def reverse(residuals: Any, incoming: list[Any]) -> tuple[dict[str, Any]]:
         kept, wanted = residuals
+        # JAX 0.7 wants one structure whatever is wanted, so the others are zeros, which it drops.
+        zeros = jax.tree.map(lambda type: SymbolicZero(type.to_tangent_aval()), types)
+        if not wanted or all(map(_is_missing, incoming)):
+            return (zeros,)
+        if obstacle := backward.obstacle(op, updated, list(wanted)):
+            raise Error(obstacle + _ADVICE)
         form = backward.form_for(op, wanted)
         for name, gradient in zip(op.outputs, incoming, strict=True):
-            is_missing = isinstance(gradient, SymbolicZero) or gradient.dtype == jax.dtypes.float0
+            is_missing = _is_missing(gradient)
             if GRAD + name not in form.inputs:
                 if not is_missing:
                     raise Error(backward.unfollowed(op, name) + _ADVICE)
@@ -53,12 +58,19 @@ def differentiable(runner: Runner, settings: Mapping[str, Any], operands: dict[s
         results = _refusing(backward.runner_of(runner, form), constants, kept, second)
         returned = dict(zip(form.outputs, results, strict=True))
         found = {name: _like(returned[GRAD + name], op.tensors[name], types[name]) for name in wanted}
-        # JAX 0.7 wants one structure whatever is wanted, so the others are zeros, which it drops.
-        return (jax.tree.map(lambda type: SymbolicZero(type.to_tangent_aval()), types) | found,)
+        return (zeros | found,)
 
     function = jax.custom_vjp(lambda operands: launch(runner, settings, operands))
     function.defvjp(forward, reverse, symbolic_zeros=True)
     return function(operands)
+
+
+def _is_wanted(primal: Any) -> bool:
+    return primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
+
+
+def _is_missing(gradient: Any) -> bool:
+    return isinstance(gradient, SymbolicZero) or gradient.dtype == jax.dtypes.float0
 
 
 def _like(gradient: Any, tensor: Tensor, passed: Any) -> Any:

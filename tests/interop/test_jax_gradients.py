@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import opspec
+from examples.axpy.axpy import axpy
 from tests.samples.trainable import dropout, shifted_exp, wave, weighted_total
 
 jax = pytest.importorskip("jax")
@@ -87,6 +88,20 @@ def test_the_backward_gets_the_forwards_draws(wrap, seed):
 def test_a_gradient_that_the_backward_lacks_is_refused(call, words):
     with pytest.raises(opspec.Error, match=words):
         call(jnp.ones(3))
+
+
+def test_an_op_without_a_backward_can_compute_a_metric_inside_a_differentiated_loop():
+    def total(x):
+        def step(y, _):
+            return wave(y, x)[0], axpy(y, y)
+
+        y, metrics = jax.lax.scan(step, x, length=2)
+        return y.sum(), metrics
+
+    x = jnp.full(2, 0.5)
+    gradient, metrics = jax.grad(total, has_aux=True)(x)
+    np.testing.assert_allclose(gradient, jax.grad(lambda x: jnp.sin(jnp.sin(x * x) * x).sum())(x), rtol=1e-5)
+    assert metrics[0].tolist() == [1, 1]
 
 
 def on_four_devices():
