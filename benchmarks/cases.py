@@ -1,11 +1,16 @@
 """What a benchmark case is. Each module in families/ has a list of them, named CASES."""
 
-from collections.abc import Callable, Mapping
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from benchmarks import families
+
+_ORDER = ("fp8", "dispatch", "token_merging", "mamba", "kv_quality")
 NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
@@ -40,6 +45,21 @@ class Case:
     prepare: Callable[[], Contest]
     bar: Bar | None = None
     clock: Literal["device", "host", "wall"] = "device"  # wall: host work that takes milliseconds
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.op, self.label
+
+
+def all_cases(only: Sequence[str] = ()) -> list[Case]:
+    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    names.sort(key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+    return [
+        case
+        for name in names
+        for case in importlib.import_module(f"{families.__name__}.{name}").CASES
+        if not only or {name, case.op, case.kind, f"{name}:{case.kind}"} & set(only)
+    ]
 
 
 def torch_peers(formula: Callable[..., object], *arguments: object) -> dict[str, Callable[[], object]]:

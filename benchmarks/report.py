@@ -14,6 +14,7 @@ Row = dict[str, Any]
 
 def _floor(row: Row, limits: dict[str, float], limit: str) -> float:
     """The microseconds that the case's bytes take at copy speed, or its arithmetic at the GPU's peak."""
+    limits = row.get("limits", limits)  # a row that was merged from an earlier run
     return row["bytes"] / limits["copy"] if limit == "copy" else row["flops"] / limits[row["unit"]]
 
 
@@ -101,6 +102,8 @@ def sections(results: dict[str, Any]) -> dict[Path, str]:
         f"TB/s, reads plus writes, and a bf16 matmul reached {limits['tensor'] / 1e6:.0f} TFLOP/s. "
         f"The f32 peak, from the GPU's clock, is {limits['f32'] / 1e6:.0f} TFLOP/s."
     )
+    if earlier := sum("limits" in row for row in results["cases"]):
+        measured += f" {earlier} rows are from earlier runs on that kind of GPU, each judged by its own run's limits."
     headlines = _table(header[:-2], [cells(row, limits)[:-2] for row in _headlines(results)])
     table = _table(header, [cells(row, limits) for row in results["cases"]])
     return {

@@ -5,12 +5,10 @@ Every result is checked before it is timed. A whole run rewrites results.json, a
 
 import argparse
 import datetime
-import gc
-import importlib
 import importlib.metadata
 import json
-import pkgutil
 import sys
+import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -18,34 +16,23 @@ from typing import Any
 
 import torch
 
-from benchmarks import families, report, timing
-from benchmarks.cases import Case
+from benchmarks import report, timing, warming
+from benchmarks.cases import Case, all_cases
 from opspec.codegen.cuda import nvrtc
 
-_ORDER = ("fp8", "dispatch", "token_merging", "mamba", "kv_quality")
 
-
-def all_cases(only: list[str]) -> list[Case]:
-    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
-    names.sort(key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
-    return [
-        case
-        for name in names
-        for case in importlib.import_module(f"{families.__name__}.{name}").CASES
-        if not only or {name, case.op, case.kind, f"{name}:{case.kind}"} & set(only)
-    ]
-
-
-def measure(case: Case) -> dict[str, Any]:
+def measure(case: Case, facts: dict[str, float] | None) -> dict[str, Any]:
+    """`facts` are those of the case's check, if another process has passed it."""
     torch.manual_seed(0)
     contest = case.prepare()
-    contest.check()
+    if facts is None:
+        contest.check()
     functions = {"opspec": contest.ours, **contest.peers}
     if case.clock == "device":
         times = timing.device_times(functions)
     else:
         times = (timing.host_times if case.clock == "host" else timing.wall_times)(functions)
-    times = {name: time / contest.calls for name, time in times.items()}
+    times = {name: taken / contest.calls for name, taken in times.items()}
     return {
         "op": case.op,
         "case": case.label,
@@ -57,7 +44,7 @@ def measure(case: Case) -> dict[str, Any]:
         "bytes": contest.bytes_moved,
         "flops": contest.flops,
         "unit": contest.unit,
-        "facts": dict(contest.facts),
+        "facts": {**(facts or {}), **contest.facts},
         "bar": case.bar and asdict(case.bar),
     }
 
@@ -77,34 +64,74 @@ def machine() -> dict[str, str]:
     return found
 
 
+def save(results: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def merged(runs: list[dict[str, Any]], cases: list[Case]) -> dict[str, Any]:
+    """The latest row of each of today's cases. One from an earlier run keeps that run's limits, to be judged by."""
+    rows = {}
+    for results in runs:
+        if (card := results["machine"]["card"]) != runs[-1]["machine"]["card"]:
+            raise ValueError(f"results from one {card} and one {runs[-1]['machine']['card']} cannot be merged")
+        own = {} if results is runs[-1] else {"limits": results["limits"]}
+        rows |= {(row["op"], row["case"]): own | row for row in results["cases"]}
+    return runs[-1] | {"cases": [rows[case.name] for case in cases if case.name in rows]}
+
+
+def run(cases: list[Case], jobs: int, path: Path | None) -> dict[str, Any]:
+    """Time the cases one after another. One that fails is reported, and has no row."""
+    warming.keep_tuning_private()
+    started = time.monotonic()
+    checked = warming.warm(cases, jobs) if jobs > 1 else {}
+    if jobs > 1:
+        print(
+            f"Compiled and checked {len(checked)} of {len(cases)} cases in {time.monotonic() - started:.0f} s.",
+            flush=True,
+        )
+    results: dict[str, Any] = {"machine": machine(), "limits": timing.limits(), "cases": []}
+    for case in cases:
+        try:
+            results["cases"].append(measure(case, checked.get(case.name)))
+            print(report.line(results["cases"][-1], results["limits"]), flush=True)
+        except Exception:
+            print(f"FAILED {case.op}, {case.label}\n{traceback.format_exc()}", flush=True)
+        warming.release_memory()
+        if path:
+            save(results, path)
+    return results
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="families, ops or kinds of case, as fp8, ssd_scan or mamba:headline")
+    parser.add_argument("--jobs", type=int, default=1, help="first compile and check the cases in this many processes")
     parser.add_argument("--json", type=Path, help="write the results here, case by case, and leave the docs alone")
+    parser.add_argument("--skip", type=Path, nargs="+", default=[], metavar="JSON", help="leave out the cases in these")
+    parser.add_argument("--merge", type=Path, nargs="+", metavar="JSON", help="time nothing: put these into the docs")
     options = parser.parse_args()
+    try:
+        if options.merge:
+            if options.only or options.json or options.skip or options.jobs != 1:
+                parser.error("--merge takes no other argument")
+            runs = [json.loads(path.read_text()) for path in (report.RESULTS, *options.merge)]
+            save(merged(runs, all_cases()), report.RESULTS)
+            report.main()
+            return 0
+        done = {(row["op"], row["case"]) for path in options.skip for row in json.loads(path.read_text())["cases"]}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and a build of torch for CUDA")
-    cases = all_cases(options.only)
+    cases = [case for case in all_cases(options.only) if case.name not in done]
     if not cases:
-        parser.error(f"no case matches {' '.join(options.only)}")
-    results: dict[str, Any] = {"machine": machine(), "limits": timing.limits(), "cases": []}
-    failures = 0
-    for case in cases:
-        try:
-            results["cases"].append(measure(case))
-            print(report.line(results["cases"][-1], results["limits"]), flush=True)
-        except Exception:
-            failures += 1
-            print(f"FAILED {case.op}, {case.label}\n{traceback.format_exc()}", flush=True)
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1) + "\n")
-    if not (options.json or options.only or failures):
-        report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        parser.error(f"no case {'is left of' if done else 'matches'} {' '.join(options.only) or 'the benchmark'}")
+    results = run(cases, options.jobs, options.json)
+    failed = len(results["cases"]) < len(cases)
+    if not (options.json or options.only or options.skip or failed):
+        save(results, report.RESULTS)
         report.main()
-    return 1 if failures else 0
+    return int(failed)
 
 
 if __name__ == "__main__":
