@@ -91,6 +91,8 @@ class Products:
             )
             if np.count_nonzero(unfenced := late & (self.fenced < self.waited)[c.warp]):
                 self.findings.report(c.fault(unfenced, "wgmma", message), site, other)
+            if other.opcode.startswith("mov."):  # the compiler puts constants where it likes
+                continue
             message += ". If the compiler moved that write there, pin the register with an empty asm before the fence"
             self.findings.note("wgmma", site, message, other)
 
@@ -131,7 +133,7 @@ class _WgmmaRegisters(Watcher):
                 products.mark(products.results, c, targets, products.results.get(sources[0]) if renames else None)
             if renames and sources[0] in products.written:
                 products.written[targets[0]] = products.written[sources[0]]
-            elif targets and not moves:  # the assembler places moves, and the fences that they need
+            elif targets and not renames:
                 products.note_write(c, site, targets)
             step(c)
 
