@@ -13,7 +13,7 @@ template <class T, int THREADS> __global__ void scale(T* out, const T* x, int n,
 struct Settings {
   bool on;
   Span span;
-  volatile short shape[2];
+  short shape[2];
   float2 pair;
   double* out;
 };

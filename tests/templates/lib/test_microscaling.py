@@ -69,8 +69,10 @@ def test_numbers_around_every_tie_are_rounded(target):
     x = np.stack([small, -small[::-1]], 1)
     codes = x.astype(ml_dtypes.float4_e2m1fn).view("u1")
     assert quantise(x)[0].tobytes() == (codes[:, 0] | codes[:, 1] << 4).tobytes()
-    wide = around(np.outer(2.0 ** np.arange(-127, 127), [1, 1.5]).ravel())
+    wide = around(np.outer(2.0 ** np.arange(-126, 127), [1.25, 1.5, 1.875]).ravel())
     assert quantise(np.stack([wide, wide], 1))[1].tobytes() == wide.astype(ml_dtypes.float8_e8m0fnu).tobytes()
+    least = np.float32([1, 1.25, 1.499, 1.5, 1.999, 2]) * np.float32(2**-127)  # releases of ml_dtypes differ here
+    assert quantise(np.stack([least, least], 1))[1].view("u1").tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def test_what_has_no_code_saturates(target):
