@@ -81,7 +81,8 @@ class Arguments:
             self.packed[name] = ("QQ", f"*w{variable}")
             is_plain = f"type({variable}) is int and 0 <= {variable} < {2**64}"
             convert = constant(functools.partial(services.seed, name))
-            return [f"w{variable} = ({variable}, 0) if {is_plain} else {convert}({variable})"]
+            words = f"({variable}, 0) if {is_plain} else {convert}({variable})"
+            return [f"w{variable} = None if {variable} is None else {words}"]
         return []
 
     def _unfit(self, array: str, name: str) -> list[str]:

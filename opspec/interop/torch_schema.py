@@ -31,7 +31,7 @@ def _is_integer(kind: Argument) -> bool:
 
 def _parameters(op: Declaration, mutating: bool = False) -> dict[str, str]:
     """The type of each of the custom op's parameters. Input i is a{i}, and its key k{i}."""
-    required, optional, numbers = {}, {}, {}
+    required, optional, numbers = dict[str, str](), dict[str, str](), dict[str, str]()
     for index, kind in enumerate(op.inputs.values()):
         if isinstance(kind, TensorList):
             required[f"a{index}"] = "Tensor[]"

@@ -66,6 +66,8 @@ class Torch(Library):
             return TensorKey.draw("cpu" if device == HOST else device)
 
     def fresh_seed(self, device: int, stream: int) -> tuple[int, int]:
+        if not stream and device != HOST:  # the usual case: the default stream, which cannot be captured
+            return next_key(device), 0
         try:
             key = self.draw_key(device, stream)
         except RuntimeError:  # the capture is another library's, so torch's generator cannot join it

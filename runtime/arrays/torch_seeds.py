@@ -23,8 +23,11 @@ class TensorKey:
 
 
 def next_key(device: int) -> int:
-    """Take one step of a GPU's generator, on the host. Its offset counts in fours."""
+    """Take one step of a GPU's generator, on the host. Its offset counts in fours.
+
+    The multiplier keeps the keys of nearby seeds apart, and ours from torch's own key, which is the seed.
+    """
     generator = torch.cuda.default_generators[device]
     offset = generator.get_offset() + 4
     generator.set_offset(offset)
-    return (generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15) % 2**64
+    return (generator.initial_seed() + offset * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
