@@ -57,10 +57,10 @@ def _is_short(array: np.ndarray) -> bool:
 
 
 class Rounding:
-    """Adds a Gaussian error of relative size `unit` to each step that rounds."""
+    """Adds a Gaussian error of relative size `unit` to each step that rounds, and flushes results below `least`."""
 
-    def __init__(self, unit: float, rng: np.random.Generator) -> None:
-        self.unit, self.rng = unit, rng
+    def __init__(self, unit: float, least: float, rng: np.random.Generator) -> None:
+        self.unit, self.least, self.rng = unit, least, rng
 
     def __call__(self, step: Step, result: np.ndarray) -> np.ndarray:
         if step.name not in _ROUNDING or not _is_wide_float(result) or not result.size:
@@ -69,7 +69,7 @@ class Rounding:
         if _is_short(result) and all(map(_is_short, operands)):
             return result
         moved = result + self.unit * self._scale(step, operands, result) * gaussians(result.shape, self.rng)
-        return np.where(np.isfinite(result), moved, result)
+        return np.where(np.isfinite(result), moved * (np.abs(moved) >= self.least), result)
 
     def _scale(self, step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
         size = np.abs(result)

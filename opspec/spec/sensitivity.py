@@ -75,7 +75,7 @@ class Sensitivities:
     def noise(self, working: Format) -> dict[str, np.ndarray]:
         """The most that each element moves when the inputs and every step are rounded."""
         step = max(_ENLARGED * working.eps, _LEAST_STEP)
-        hook = Rounding(step, self._rng)
+        hook = Rounding(step, _FLUSHED[working] / 2**20, self._rng)
         return self._moved(("noise", working), lambda: self._run(self._rounded(step), hook), working.eps / step)
 
     def out_of_range(self, limit: float) -> dict[str, np.ndarray]:

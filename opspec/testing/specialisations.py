@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,8 +12,9 @@ from opspec.codegen.lowering.choices import Choice, allowed_formats, example_siz
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Size, conjuncts, substitute, symbols
+from opspec.spec.expr import Node, Size, conjuncts, substitute, symbols
 from opspec.spec.kernels import Variant
+from opspec.spec.symbols import Dim
 from opspec.testing.sizes import MOST_WORK, Range, Sizes, edges
 
 Narrowed: TypeAlias = Mapping[str, Sequence[Choice]]
@@ -25,6 +26,23 @@ _RIVALS = 8  # of which the one with the most untried pairs of choices is taken
 
 def allows(narrowed: Narrowed, choices: Mapping[str, Choice]) -> bool:
     return all(value in narrowed.get(name, [value]) for name, value in choices.items())
+
+
+def _static_parts(op: Declaration, expressions: Iterable[Size]) -> list[Size]:
+    """The largest parts that mention a static Dim and no other. A `prefer` can have thousands of nodes."""
+    dims: dict[int, set[bool]] = {}
+    found: dict[int, Size] = {}
+
+    def visit(size: Size) -> set[bool]:
+        """Whether each Dim in it is static."""
+        if id(size) not in dims:
+            parts = size.args if isinstance(size, Node) else ()
+            dims[id(size)] = {size.static} if isinstance(size, Dim) else set().union(*map(visit, parts))
+            found.update({id(part): part for part in parts if dims[id(part)] == {True} != dims[id(size)]})
+        return dims[id(size)]
+
+    roots = list(expressions)
+    return [*(size for size in roots if visit(size) == {True}), *found.values()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +79,8 @@ class Sampler:
         self.rng = random.Random(f"{seed} {op.name} {variant.name}")
         self.tried, self.taken = Counter[object](), 0
         self._hardware = {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
-        self._choosing = [condition for other in op.variants for condition in (other.when, other.prefer)]
+        choosing = [condition for other in op.variants for condition in (other.when, other.prefer)]
+        self._choosing, self._own = _static_parts(op, choosing), _static_parts(op, variant.expressions())
         self._condition: Size = variant.when
         for condition, _ in (*op.requires, *op.requires_arch):
             self._condition = self._condition & condition
@@ -175,7 +194,7 @@ class Sampler:
         if name in self.narrowed:
             return self.narrowed[name]
         known = facts(op, chosen) | self._hardware
-        tiles = edges(op.dims[name], (substitute(size, known) for size in self.variant.expressions()))
+        tiles = edges(op.dims[name], (substitute(size, known) for size in self._own))
         span = Range(op.dims[name], tiles, conjuncts(self._remaining(chosen)))
         few = self.rng.sample(span.positive, min(len(span.positive), 3))
         dim, top = op.dims[name], max(span.values, default=0)

@@ -52,8 +52,10 @@ def backward_op(op: Operation, gradient: tuple[str, ...]) -> Operation:
     return _operation(backward_for(op._declaration, gradient))
 
 
-def saving_op(op: Operation) -> Operation:
-    return _operation(saving(op._declaration)).specialize(**op._pins)
+def saving_op(op: Operation, variant: str | None = None) -> Operation:
+    """It keeps the op's pinned Params."""
+    pins = {name: value for name, value in op._pins.items() if name != "variant"}
+    return _operation(saving(op._declaration)).specialize(**pins, **({"variant": variant} if variant else {}))
 
 
 def forward_of(op: Operation) -> Operation | None:

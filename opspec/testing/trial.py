@@ -1,6 +1,7 @@
 """Run one case, and judge what it wrote."""
 
 import contextlib
+import sys
 import time
 import traceback
 import warnings
@@ -91,7 +92,7 @@ def _explain(op: Declaration, error: Exception) -> str:
     advice = (
         "If the op does not take such a call, say so in its declaration: with a Dim's limits, `requires` or `values`."
     )
-    if op.arrays != "torch" and "torch" in op.reference.__code__.co_names and "numpy.ndarray" in str(error):
+    if op.arrays != "torch" and "torch" in sys.modules and "numpy.ndarray" in str(error):
         advice = 'It is given NumPy arrays. For torch\'s tensors, declare the op with arrays="torch".'
     return f"{last.filename}:{last.lineno}: the reference raised {type(error).__name__}: {error}\n{advice}"
 
@@ -133,13 +134,13 @@ class _Trial:
 
     @cached_property
     def forward_results(self) -> dict[str, np.ndarray]:
-        """What the forward's kernels write for the backward. The seed picks among the variants that take the call."""
+        """What the forward's kernels write for the backward. A pin or the seed picks the variant, if it takes the call."""
         op = saving_op(self.op)
         call = self.forward_call(op._declaration, poisoned=True)
-        variants = [] if "variant" in op._pins else [variant.name for variant in op._declaration.variants]
-        execution = Execution(op, self.case, self.venue, notes=self.execution.notes)
+        variants = op._declaration.variants
+        variant = self.op._pins.get("variant") or variants[self.case.seed % len(variants)].name
+        execution = Execution(saving_op(self.op, str(variant)), self.case, self.venue, notes=self.execution.notes)
         try:
-            execution.op = op.specialize(variant=variants[self.case.seed % len(variants)]) if variants else op
             execution.prepare(call)
         except ArgumentError:
             execution.op = op
@@ -179,7 +180,9 @@ class _Trial:
         except _Found:
             raise
         except Exception as error:
-            sizes = (*self.case.sizes.values(), *(n for n in self.case.choices.values() if n is not False))
+            sizes = [
+                size for name, size in {**self.case.choices, **self.case.sizes}.items() if name in self.tested.dims
+            ]
             if 0 in sizes and isinstance(error, ValueError | IndexError | ZeroDivisionError | RuntimeError):
                 self.outcome.compared = False  # NumPy has no maximum of nothing, for instance
             elif self.case.data not in ("large", "nonfinite"):

@@ -81,6 +81,12 @@ def test_a_large_value_widens_no_other_bound():
     assert "49 of 50" in objection(lambda x: x, got * 0 + x[0] * (x == x[0]), Sensitivity(f16), x=x)
 
 
+def test_a_factor_may_be_flushed_to_zero_though_the_product_is_normal():
+    x, y, zero = np.float32([-90, -60]), np.float32([1e12, 1e12]), np.zeros(2, np.float32)
+    assert "out[1] is 0.0" in (message := objection(lambda x, y: np.exp(wide(x)) * y, zero, x=x, y=y))
+    assert "1 of 2" in message
+
+
 def test_small_results_are_tested_too():
     assert "50 of 50" in objection(lambda x: wide(x) * 1e-15, np.zeros(50, np.float32), x=normal(50))
 

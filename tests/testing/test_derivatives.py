@@ -35,9 +35,14 @@ def test_values_at_the_kinks_of_relu_and_clamp_raise_no_alarm(data, dtype):
         replay(op, case, backend="sim")
 
 
+def test_a_pinned_forward_gives_way_where_it_cannot_take_the_backwards_case():
+    case = Case("portable", {"T": "f32"}, {"N": 3}, gradient=("x", "w"))
+    assert replay(gate(0).specialize(variant="even"), case, backend="sim") is None
+
+
 def test_a_right_gradient_passes_a_full_run():
     report = fuzz(gate(0), examples=32, backend="sim")
-    assert report.verdict == "ok" and report.variants["gate_backward.portable"] >= 16
+    assert report.verdict == "ok" and report.variants["gate_backward.portable"] >= 10
 
 
 @pytest.mark.parametrize("name", ["wave", "shifted_exp", "dropout", "weighted_total", "wave_backward"])

@@ -167,7 +167,12 @@ def gate(fault, dtypes=(f32, bf16)):
     def gate_backward(x, w, grad_y):
         return NotImplemented
 
-    @op(inputs=dict.fromkeys("xw", vector), outputs={"y": vector}, kernels=[kernel("gate", 0)], backward=gate_backward)
+    @op(
+        inputs=dict.fromkeys("xw", vector),
+        outputs={"y": vector},
+        variants=[Variant("even", [kernel("gate", 0)], when=N % 2 == 0), Variant("any", [kernel("gate", 0)])],
+        backward=gate_backward,
+    )
     def gate(x, w):
         x, w = x.astype("float64"), w.astype("float64")
         return np.maximum(x, 0) * w + np.clip(x, -1, 1) + np.tanh(w)
