@@ -41,6 +41,17 @@ class Layouts:
         self.shapes, self.signature, self.op = shapes, shapes.signature, shapes.op
         self.steps: list[Step] = list(self._lower())
 
+    @property
+    def branches(self) -> list[str]:
+        """The slots that say which way a call goes. With their values known, little is left to ask of an address."""
+        passed = self.signature.ranks
+        fitting = [f"{name}.fits" for name in passed if name != self.signature.listed]
+        return [
+            *(is_empty(name).name for name in self.shapes.shapes),
+            *fitting,
+            *(copied(name).name for name in passed),
+        ]
+
     def given(self, name: str) -> Layout:
         """The caller's array; for a list, the item that `reading` has read."""
         shape, first = self.shapes.shapes[name], int(name == self.signature.listed)

@@ -22,7 +22,7 @@ from opspec.codegen.lowering.scalars import lower_scalars
 from opspec.codegen.lowering.shapes import Shapes
 from opspec.codegen.lowering.signature import Signature
 from opspec.codegen.lowering.steps import Let, Pass, Read, ReadScalar, Repeat, Require, Step, Steps
-from opspec.spec.expr import Expr, Size, substitute, where
+from opspec.spec.expr import Expr, Node, Size, substitute, where
 
 
 class CallProgram:
@@ -83,7 +83,9 @@ class Specialiser:
             step = self._substituted(step)
             if isinstance(step, Let) and step.slot in self.assumed:
                 self.known[step.slot] = self.assumed[step.slot]
-                step = Require(step.value == self.assumed[step.slot], "BAD_POINTER", f"{step.slot} differs".format_map)
+                step = Require(
+                    _equals(step.value, self.assumed[step.slot]), "BAD_POINTER", f"{step.slot} differs".format_map
+                )
             if isinstance(step, Let) and isinstance(step.value, int) and not in_loop:
                 self.known[step.slot] = step.value
             elif not _is_idle(step):
@@ -108,6 +110,10 @@ class Specialiser:
         if type(part).__module__ == Let.__module__:
             return type(part)(**{name: self._substituted(value) for name, value in vars(part).items()})
         return part
+
+
+def _equals(value: Size, assumed: int) -> Size:
+    return value.args[0] if isinstance(value, Node) and value.op == "not" and not assumed else value == assumed
 
 
 def _is_idle(step: Step) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opspec.codegen.lowering import steps as s
-from opspec.codegen.lowering.arithmetic import row_major
+from opspec.codegen.lowering.arithmetic import negation, row_major
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.program import CallProgram, Specialiser
 from opspec.codegen.python.arguments import STRUCT_CODES, Arguments, Types, miss_if
 from opspec.codegen.python.printer import Printer, Text, indented, without_unused
 from opspec.codegen.python.snippets import CONFIG, MISS, Services, Snippets, padded
-from opspec.spec.expr import Size
+from opspec.spec.expr import Node, Size
 
 
 def emit(
@@ -128,8 +128,8 @@ class _Writer:
                     step.slot, printer.joined(pattern, [printer.tupled(step.operands), printer.text(step.when)]), lines
                 )
             case s.Require():
-                text = printer.text(step.condition)
-                (printer.settling if text.is_settled else lines).extend(miss_if(f"not {text.code}"))
+                text = printer.text(_failure(step.condition))
+                (printer.settling if text.is_settled else lines).extend(miss_if(text.code))
             case s.RequireApart():
                 layouts = ", ".join(self._layout(layout) for layout in (step.first, step.second))
                 lines += miss_if(f"{self.code(step.when)} and {constant(services.share_memory)}({layouts})")
@@ -237,6 +237,13 @@ class _Writer:
         encode = f"{self.constant(self.services.encode_map)}({self.code(layout.address)}, *{self._named(rest)})"
         self._ahead.append(f'{variable} = {encode} if {self.code(field.when)} else b""')
         return f"{s.MAP_BYTES}s", variable
+
+
+def _failure(condition: Size) -> Size:
+    """The opposite. A comparison with 0, as most checks of an address are, then needs no comparing."""
+    if isinstance(condition, Node) and condition.op in ("==", "!=") and str(condition.args[1]) == "0":
+        return condition.args[0] if condition.op == "==" else negation(condition.args[0])
+    return negation(condition)
 
 
 def _reserves(step: s.Step) -> bool:

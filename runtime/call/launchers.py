@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opspec.codegen.lowering.layouts import copied
 from opspec.codegen.lowering.program import Specialiser
 from opspec.codegen.lowering.steps import Launch
 from opspec.codegen.python.arguments import Types
@@ -73,7 +72,7 @@ class Launchers:
         """Emit the launcher for the path that this call took, unless there is one."""
         state, (program, guards) = planned.state, planned.selection
         static = [name for name, dim in self.op.dims.items() if dim.static]
-        assumed = {slot: state.slots[slot] for slot in (*static, *(copied(name).name for name in state.arrays))}
+        assumed = {slot: state.slots[slot] for slot in (*static, *state.program.layouts.branches)}
         key = (state.program.signature, program, len(guards), planned.target, *assumed.values(), *types.values())
         if self._known.get(key) not in self._latest[0]:
             specialise = Specialiser({"SM_COUNT": planned.target.sm_count}, assumed)

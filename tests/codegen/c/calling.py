@@ -13,7 +13,8 @@ from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import signature
 from opspec.codegen.lowering.choices import call_choices
 from opspec.runtime.arrays.detect import library_of
-from opspec.runtime.arrays.view import dense_strides
+from opspec.runtime.arrays.numpy_arrays import NUMPY
+from opspec.runtime.arrays.view import HOST, dense_strides
 from opspec.runtime.call.arguments import labelled
 from opspec.runtime.call.checks import check_call
 from opspec.testing.sizes import Sizes
@@ -67,6 +68,9 @@ def call_of(op, case):
         if name := op._declaration.list_input:
             arguments[name] = [item[...] for item in arguments[name]]
         call = check_call(op._declaration, arguments, out)
+        if any(output.strides for output in call.match.outputs.values()):
+            out = [NUMPY.empty(o.shape, o.format, HOST, o.strides) for o in call.match.outputs.values()]
+            call = check_call(op._declaration, arguments, out)
         if not any(call.values[f"{name}.copied"] for name in call.views):
             return call
     raise AssertionError(f"{case} needs a copy")
