@@ -134,7 +134,7 @@ class _Trial:
 
     @cached_property
     def forward_results(self) -> dict[str, np.ndarray]:
-        """What the forward's kernels write for the backward. A pin or the seed picks the variant, if it takes the call."""
+        """What the forward's kernels write for the backward. A pin or the seed picks the variant, if it fits."""
         op = saving_op(self.op)
         call = self.forward_call(op._declaration, poisoned=True)
         variants = op._declaration.variants
