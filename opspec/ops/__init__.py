@@ -4,6 +4,9 @@ from opspec.ops.dispatch.probability import dispatch_probability
 from opspec.ops.fp8.blocks import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 from opspec.ops.fp8.groups import group_dequant, group_quant, swiglu_quant
 from opspec.ops.kv_quality.attention import attention_logits, compare_attention, softmax, value_aggregation
+from opspec.ops.mamba.conv import causal_conv1d
+from opspec.ops.mamba.conv_step import causal_conv1d_step
+from opspec.ops.mamba.norm import gated_rms_norm
 from opspec.ops.mamba.selective import selective_scan, selective_step
 from opspec.ops.mamba.ssd import ssd_scan
 from opspec.ops.mamba.ssd_step import ssd_step
@@ -21,11 +24,14 @@ __all__ = [
     "attention_logits",
     "average_linkage",
     "block_dequant",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "compare_attention",
     "cosine_similarity",
     "dispatch_probability",
     "fused_stack_quant",
     "fused_stack_transpose_quant",
+    "gated_rms_norm",
     "group_dequant",
     "group_quant",
     "gumbel_logits",
