@@ -6,6 +6,7 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from examples import mamba2_generate  # noqa: E402
+from opspec.ops import ssd_step  # noqa: E402
 
 PROMPT = " ".join(f"w{i * 7 % 50}" for i in range(21))
 
@@ -41,9 +42,8 @@ def test_prefill_and_decoding_give_the_logits_of_the_torch_path(checkpoint, caps
 
 
 def test_a_step_that_forgets_to_update_the_state_fails_the_comparison(checkpoint, monkeypatch):
-    step = mamba2_generate.ssd_step
     monkeypatch.setattr(
-        mamba2_generate, "ssd_step", lambda state, *args, **kwargs: step(state.clone(), *args, **kwargs)
+        "opspec.integrations._mixer.ssd_step", lambda state, *args, **kwargs: ssd_step(state.clone(), *args, **kwargs)
     )
     assert mamba2_generate.main([checkpoint, "--prompt", PROMPT, "--tokens", "3"]) == 1
 
