@@ -10,6 +10,7 @@ import numpy as np
 
 from opspec.codegen.bundle.contents import Specialisation
 from opspec.codegen.c.calls import Function
+from opspec.codegen.c.released import function_name, released
 from opspec.codegen.c.signature import CODES
 from opspec.codegen.c.tables import Tables, format_row
 from opspec.codegen.cuda.compiler import Build
@@ -42,7 +43,9 @@ def file_names(name: str) -> list[str]:
 
 
 def check_names(name: str, ops: Sequence[Declaration]) -> None:
-    taken = {"version", "status_text", "dtype", *(f"{op.name}_scratch_bytes" for op in ops)}
+    functions = [*map(function_name, ops), *(earlier.name for earlier in map(released, ops) if earlier)]
+    taken = {"version", "status_text", "dtype", *(f"{function}_scratch_bytes" for function in functions)}
+    taken |= {function for function in functions if functions.count(function) > 1}
     for op in ops:
         if op.name in taken:
             raise ArgumentError(f"The C library already has something named {name}_{op.name}. Rename the op {op.name}.")
@@ -55,7 +58,8 @@ def files(name: str, contents: Sequence[Specialisation], builds: Mapping[KernelP
     for op in dict.fromkeys(entry.op for entry in contents):
         own = [entry for entry in contents if entry.op is op]
         function = Function(op, own, tables)
-        ops.append({"name": op.name, "doc": _doc(op, own), "function": function, "arguments": function.arguments})
+        described = {"name": function_name(op), "doc": _doc(op, own), "released": released(op)}
+        ops.append({**described, "function": function, "arguments": function.arguments})
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "host" / "c"),
         undefined=jinja2.StrictUndefined,

@@ -11,6 +11,7 @@ import pytest
 from opspec import Maybe
 from opspec.codegen.bundle.contents import specialisations
 from opspec.codegen.c import signature
+from opspec.codegen.c.released import function_name
 from opspec.codegen.lowering.choices import call_choices
 from opspec.runtime.arrays.detect import library_of
 from opspec.runtime.arrays.numpy_arrays import NUMPY
@@ -116,10 +117,10 @@ def _value(call, argument, views, arguments):
 
 def scratch_bytes(library, op, arguments):
     size = ctypes.c_size_t(1)
-    assert getattr(library, f"opspec_{op.name}_scratch_bytes")(*arguments.values(), ctypes.byref(size)) == 0
+    assert getattr(library, f"opspec_{function_name(op)}_scratch_bytes")(*arguments.values(), ctypes.byref(size)) == 0
     return size.value
 
 
 def run(library, op, arguments, scratch=None, size=0, stream=None):
     ends = ctypes.c_void_p(scratch), ctypes.c_size_t(size), ctypes.c_void_p(stream)
-    return getattr(library, f"opspec_{op.name}")(*arguments.values(), *ends)
+    return getattr(library, f"opspec_{function_name(op)}")(*arguments.values(), *ends)

@@ -3,10 +3,14 @@
 import dataclasses
 import math
 import random
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from opspec import Scalar
+from opspec.codegen.c.released import released
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling
 from tests.codegen.c.consumers import SM_COUNT, Consumers, on_device
@@ -65,3 +69,19 @@ def test_all_three_refuse_the_same_calls_and_issue_the_same_commands(consumers, 
         assert outcomes[-1] is not None
         outcomes += [consumers.agree(call.op, *spoiled(call, pick), like=call) for _ in range(4)]
     assert None in outcomes and any(isinstance(one, Launched) for commands in outcomes for one in commands or ())
+
+
+def test_every_released_function_is_declared_as_it_was(consumers):
+    source, folder = Path(__file__).with_name("released.c"), Path(consumers.library._name).parent
+    result = subprocess.run(["cc", "-fsyntax-only", f"-I{folder}", source], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert all(hasattr(consumers.library, name) for name in re.findall(r"int (\w+)\(", source.read_text()))
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if released(op._declaration)], ids=lambda op: op.__name__)
+def test_a_released_function_does_what_python_does_without_the_newer_arguments(consumers, monkeypatch, op):
+    plain = next(entry for entry in consumers.contents if entry.op is op._declaration)  # it has every option off
+    call, earlier = calling.call_of(op, next(calling.cases(op, [plain], SM_COUNT, each=1))), released(op._declaration)
+    expected, arguments = consumers.in_python(call.op, call.arguments, [*call.out.values()]), calling.c_arguments(call)
+    monkeypatch.setattr(calling, "function_name", lambda _: earlier.name)
+    assert consumers.in_c(call.op, {a.name: arguments[a.name] for a in earlier.arguments}, expected) == ("OK", expected)
