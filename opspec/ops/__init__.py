@@ -11,11 +11,12 @@ from opspec.ops.mamba.selective import selective_scan, selective_step
 from opspec.ops.mamba.ssd import ssd_scan
 from opspec.ops.mamba.ssd_step import ssd_step
 from opspec.ops.moved import keep_former_modules
+from opspec.ops.token_merging.cosine import cosine_similarity
+from opspec.ops.token_merging.entropy import attention_entropy
 from opspec.ops.token_merging.gumbel import gumbel_logits, gumbel_softmax
 from opspec.ops.token_merging.linkage import average_linkage
 from opspec.ops.token_merging.merge import saliency_merge
 from opspec.ops.token_merging.pipeline import quickmerge
-from opspec.ops.token_merging.similarity import attention_entropy, cosine_similarity
 
 keep_former_modules()
 

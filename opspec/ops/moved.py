@@ -16,9 +16,9 @@ _MOVED = {
     "linkage": ["token_merging.linkage"],
     "mamba": ["mamba.selective", "mamba.ssd_step"],
     "merge": ["token_merging.merge"],
-    "merge_pipeline": ["token_merging.pipeline"],
+    "merge_pipeline": ["token_merging.masses", "token_merging.pipeline"],
     "quant": ["fp8.blocks"],
-    "similarity": ["token_merging.similarity"],
+    "similarity": ["token_merging.cosine", "token_merging.entropy"],
     "ssd": ["mamba.ssd"],
 }
 

@@ -56,5 +56,5 @@ struct WorkItem {
   __forceinline__ int read_tokens(int member) const { return min(max(lengths[query + member] - start, int64_t(0)), int64_t(extent)); }
 
   // How many of the stretch's tokens a member sees.
-  __forceinline__ int tokens_of(int member) const { return member >= members ? 0 : RAGGED ? read_tokens(member) : tokens; }
+  __forceinline__ int tokens_of(int member) const { return member >= members ? 0 : RAGGED && common < tokens ? read_tokens(member) : tokens; }
 };

@@ -15,6 +15,12 @@ __forceinline__ uint32_t mma_lane() {
   return lane;
 }
 
+// Transposes a matrix of 8 x 8 16-bit elements, of which each lane holds [g][2t] and [g][2t+1].
+__forceinline__ uint32_t transpose_8x8(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // ldmatrix and stmatrix move 1, 2 or 4 matrices of 8 x 8 16-bit elements. Lane 8i + j gives the address of row j of
 // matrix i (16 bytes, aligned); r[i] is elements [g][2t] and [g][2t+1] of matrix i, or with _trans [2t][g] and [2t+1][g].
 // On sm_75 the remaining lanes must give valid addresses too.
@@ -63,7 +69,7 @@ __forceinline__ void stmatrix{{ name }}(void* row, const uint32_t (&r)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) {
     uint32_t pair = r[i];
 {% if modifier %}
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    pair = transpose_8x8(pair);
 {% endif %}
     const uint32_t target = __shfl_sync(~0u, address, 8 * i + lane / 4) + lane % 4 * 4;
     asm volatile("st.shared.b32 [%0], %1;" :: "r"(target), "r"(pair) : "memory");

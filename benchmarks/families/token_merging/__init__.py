@@ -1,3 +1,3 @@
-from benchmarks.families.token_merging import merge, padding, quickmerge, similarity
+from benchmarks.families.token_merging import backward, merge, padding, quickmerge, similarity
 
-CASES = [*similarity.CASES, *merge.CASES, *quickmerge.CASES, *padding.CASES]
+CASES = [*similarity.CASES, *merge.CASES, *quickmerge.CASES, *padding.CASES, *backward.CASES]

@@ -77,13 +77,13 @@ def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     )
 
 
-def _torch_logits(saliency: torch.Tensor) -> torch.Tensor:
+def torch_logits(saliency: torch.Tensor) -> torch.Tensor:
     uniform = torch.rand_like(saliency).clamp_min(2**-24)
     return (saliency - (-uniform.log()).log()) / TEMPERATURE
 
 
-def _torch_softmax(saliency: torch.Tensor) -> torch.Tensor:
-    return _torch_logits(saliency).softmax(-1)
+def torch_softmax(saliency: torch.Tensor) -> torch.Tensor:
+    return torch_logits(saliency).softmax(-1)
 
 
 def _gumbel(name: str, shape: tuple[int, int]) -> Contest:
@@ -99,7 +99,7 @@ def _gumbel(name: str, shape: tuple[int, int]) -> Contest:
     return Contest(
         ours=lambda: op(saliency, TEMPERATURE),
         check=check,
-        peers=torch_peers(_torch_logits if name == "gumbel_logits" else _torch_softmax, saliency),
+        peers=torch_peers(torch_logits if name == "gumbel_logits" else torch_softmax, saliency),
         bytes_moved=2 * saliency.nbytes,
     )
 

@@ -18,17 +18,16 @@ ROWS = Axes("ROWS", edges=(4,), fuzz_max=40)
 K = Dim("K", edges=(16, BLOCK), fuzz_max=700)
 TWICE_K = Dim("TWICE_K", multiple_of=2, edges=(32, 2 * BLOCK), fuzz_max=1400)
 T = DType("T", bf16, f16, f32)
-BLOCK_DIM = Param("BLOCK_DIM", (128, 256, 512), default=256)
-WIDTH = Param("WIDTH", (8, 16), default=8)
-ITEMS = Param("ITEMS", (1, 2, 4), default=2)
+WIDTH = 8  # the elements that a thread takes of a group
 
 _OPTIONS: dict[str, Argument] = {"pow2": Flag(), "eps": Scalar(f32, min=0), "column_major_scales": Flag()}
 
 
-def _variants(template: str, columns: Size, *arrays: str) -> list[Variant]:
-    groups = ceil_div(columns, BLOCK)
-    grid = ceil_div(ROWS * groups, BLOCK_DIM * WIDTH // BLOCK * ITEMS)
-    kernels = [Kernel(template, grid=grid, block=BLOCK_DIM, define={"COLUMNS": columns})]
+def _variants(template: str, columns: Size, *arrays: str, threads: int, items: int) -> list[Variant]:
+    """`threads` and `items`, the groups that a thread has a part in, are the defaults: the fastest on an H100."""
+    block, groups = Param("BLOCK_DIM", (128, 256, 512), default=threads), Param("ITEMS", (1, 2, 4), default=items)
+    grid = ceil_div(ROWS * ceil_div(columns, BLOCK), block * WIDTH // BLOCK * groups)
+    kernels = [Kernel(template, grid=grid, block=block, define={"COLUMNS": columns, "WIDTH": WIDTH})]
     whole_vectors = columns % WIDTH == 0
     for array in arrays:
         whole_vectors &= aligned(array, 16)
@@ -66,7 +65,7 @@ def _quantise(values: np.ndarray, dtype: np.dtype, pow2: bool, eps: float) -> tu
 @op(
     inputs={"x": Tensor(T, ROWS, K, values=ANY_MAGNITUDE), **_OPTIONS},
     outputs=_results(K),
-    variants=_variants("fp8/group_quant.cu.j2", K, "x", "q"),
+    variants=_variants("fp8/group_quant.cu.j2", K, "x", "q", threads=512, items=2),
     requires=_limit(K),
     compare=Exact(),
     example={"ROWS": 16384, "K": 7168},
@@ -126,7 +125,7 @@ def _scale_error(expected: np.ndarray, **arguments: Any) -> np.ndarray:
         **_OPTIONS,
     },
     outputs=_results(TWICE_K // 2),
-    variants=_variants("fp8/swiglu_quant.cu.j2", TWICE_K // 2, "x", "q"),
+    variants=_variants("fp8/swiglu_quant.cu.j2", TWICE_K // 2, "x", "q", threads=256, items=1),
     requires=_limit(TWICE_K // 2),
     compare={"q": Within(bound=_code_error), "scale": Within(bound=_scale_error)},
     example={"ROWS": 16384, "TWICE_K": 14336},
@@ -153,7 +152,7 @@ def swiglu_quant(
         "dtype": T,
     },
     outputs={"out": Tensor(T, ROWS, K)},
-    variants=_variants("fp8/group_dequant.cu.j2", K, "q", "out"),
+    variants=_variants("fp8/group_dequant.cu.j2", K, "q", "out", threads=512, items=2),
     requires=_limit(K),
     compare=Exact(),
     example={"ROWS": 16384, "K": 7168},

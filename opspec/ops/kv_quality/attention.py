@@ -120,9 +120,9 @@ def _compare(top_k: Any, lengths: Any, **inputs: Any) -> AttentionReport:
         arrays = arrays | {"lengths": lengths if grouped else with_axis(lengths, -1)}
     with allowing_f64():
         metrics = fetch(attention_metrics(**arrays, top_k=top_k))
-    if lengths is not None:
-        require_lengths_within(lengths, 1, keys[-2])
     if not (metrics.size and np.isfinite(metrics).all()):
+        if lengths is not None:
+            require_lengths_within(lengths, 1, keys[-2])
         require_finite(inputs, lengths)
         _explain(metrics, lengths is not None)
     columns = (metrics if grouped else metrics[..., 0, :]).T

@@ -124,7 +124,10 @@ def attention_metrics(
     top_k: int,
     lengths: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return, for each query, the seven metrics of `compare_attention` and the norms of the raw and decoded keys."""
+    """Return, for each query, the seven metrics of `compare_attention` and the norms of the raw and decoded keys.
+
+    A length outside `[1, T]` is clamped, and makes the first metric NaN.
+    """
     keys, values = _pair(raw_keys, decoded_keys), _pair(raw_values, decoded_values)
     if lengths is None:
         return _metrics(query, keys[..., None, :, :], values[..., None, :, :], top_k)
@@ -132,4 +135,5 @@ def attention_metrics(
     for index, seen in formulas.each_query(lengths, least=1):
         part: tuple[Any, ...] = (slice(None), *index[:-1], seen)
         metrics[index] = _metrics(query[index], keys[part], values[part], top_k)
+    metrics[(lengths < 1) | (lengths > raw_keys.shape[-2]), 0] = np.nan
     return metrics

@@ -13,7 +13,7 @@ from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, where
 from opspec.spec.formats import bf16, f16, f32, u64
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import SM_COUNT, Dim, DType, Param
+from opspec.spec.symbols import SM_COUNT, Dim, DType, Param, aligned
 
 B = Dim("B", fuzz_max=4)
 N = Dim("N", edges=(32, 256, 2048), fuzz_max=4200)
@@ -49,8 +49,27 @@ def _probability_error(expected: np.ndarray, saliency: np.ndarray, temperature: 
 
 
 @op(
+    inputs={"grad_out": Tensor(T, B, N), "temperature": _INPUTS["temperature"]},
+    outputs={"grad_saliency": Tensor(T, B, N)},
+    kernels=[
+        Kernel(
+            "token_merging/gumbel/gumbel_logits_backward.cu.j2",
+            grid=ceil_div(B * N, 4 * 256),
+            block=256,
+            define={"ITEMS": 4, "THREADS": 256},
+        )
+    ],
+    example={"B": 32, "N": 4096},
+)
+def gumbel_logits_backward(grad_out: Any, temperature: float) -> Any:
+    """The noise is a constant, so it need not be drawn again."""
+    return NotImplemented
+
+
+@op(
     inputs=_INPUTS,
     outputs={"out": Tensor(T, B, N)},
+    backward=gumbel_logits_backward,
     kernels=[
         Kernel(
             "token_merging/gumbel/gumbel_logits.cu.j2",
@@ -67,6 +86,39 @@ def gumbel_logits(saliency: np.ndarray, temperature: float, *, seed: int | None 
     return _noisy(saliency, temperature, seed, offset)
 
 
+def _backward_rows(name: str, threads: int, width: int, longest: int | None) -> Variant:
+    """Rows of up to `longest` elements stay in registers."""
+    kernel = Kernel("token_merging/gumbel/gumbel_softmax_backward.cu.j2", grid=B, block=threads)
+    when: Size = True if longest is None else longest >= N
+    if width > 1:
+        when = (N % width == 0) & aligned("out", 16) & aligned("grad_out", 16) & aligned("grad_saliency", 16) & when
+    kept = 4 if longest is None else longest // (threads * width)
+    return Variant(
+        name, [kernel], when=when, define={"THREADS": threads, "WIDTH": width, "KEPT": kept, "LONG": longest is None}
+    )
+
+
+@op(
+    inputs={
+        "out": Tensor(T, B, N),
+        "grad_out": Tensor(T, B, N),
+        "temperature": _INPUTS["temperature"],
+        "lengths": optional_lengths(B, up_to=N),
+    },
+    outputs={"grad_saliency": Tensor(T, B, N)},
+    variants=[
+        _backward_rows("short", 128, 1, 512),
+        _backward_rows("medium", 512, 4, 4096),
+        _backward_rows("long", 1024, 4, None),
+        _backward_rows("portable", 1024, 1, None),
+    ],
+    example={"B": 32, "N": 4096},
+)
+def gumbel_softmax_backward(out: Any, grad_out: Any, temperature: float, lengths: Any = None) -> Any:
+    """The softmax's gradient follows from its result, so the noise need not be drawn again."""
+    return NotImplemented
+
+
 def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
     kernel = Kernel("token_merging/gumbel/gumbel_softmax.cu.j2", grid=B, block=threads, shared=4 * N)
     return Variant(name, [kernel], when=N <= 8192, prefer=prefer, define={"THREADS": threads})
@@ -75,6 +127,7 @@ def _whole_rows(name: str, threads: int, prefer: Size) -> Variant:
 @op(
     inputs=_INPUTS | {"lengths": optional_lengths(B, up_to=N)},
     outputs={"out": Tensor(T, B, N)},
+    backward=gumbel_softmax_backward,
     variants=[
         _whole_rows("warp_rows", 32, (N <= 32) | ((N <= 1024) & (B >= 16 * SM_COUNT))),
         _whole_rows("block_rows", 256, (N <= 512) | (B >= 2 * SM_COUNT)),

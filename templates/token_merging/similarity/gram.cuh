@@ -18,7 +18,9 @@
 using GramElement = {{ "f16" if SPLIT else "T" }};
 constexpr int GRAM_ROWS = 128, GROUP_ROWS = 64, GROUP_THREADS = 128, GRAM_STEP = 64;
 
+// Gram also multiplies stages of other layouts and the same size. TRANSPOSED says that `columns` is [k][column].
 struct GramStage {
+  static constexpr bool TRANSPOSED = false;
   SwizzledTile<GramElement, GRAM_ROWS, GRAM_STEP> rows;
   SwizzledTile<GramElement, WIDTH, GRAM_STEP> columns;
 };
@@ -49,27 +51,45 @@ struct TriangleScheduler {
     return guess - (tiles_before(guess) > index);
   }
 
+  static __forceinline__ uint32_t whole_tiles(uint32_t length) { return tiles_before((length + WIDTH - 1) / WIDTH); }
+  static __forceinline__ uint32_t corners(uint32_t length) { return WIDE ? (length + GRAM_ROWS - 1) / WIDTH : 0; }
+  static __forceinline__ uint32_t turns(uint32_t length) { return whole_tiles(length) + (corners(length) + 1) / 2; }
+
+  // The first or the second tile of a matrix's turn number `place`.
+  static __forceinline__ GramTile tile_at(int matrix, uint32_t length, uint32_t place, uint32_t second) {
+    const uint32_t panels = (length + WIDTH - 1) / WIDTH, band = panel_of(place) / BAND * BAND, across = min(BAND, panels - band);
+    const uint32_t index = place - tiles_before(band), top = WIDTH / GRAM_ROWS * band;
+    const bool corner = WIDE && place >= whole_tiles(length);
+    uint32_t row, panel;
+    if (corner) {
+      panel = 2 * (place - whole_tiles(length)) + second, row = 2 * panel + 1;
+    } else if (index < top * across) {
+      panel = band + index % across, row = index / across;
+    } else {
+      const uint32_t rest = index - top * across, within = panel_of(rest);
+      panel = band + within, row = top + rest - tiles_before(within);
+    }
+    const int column = corner ? row * GRAM_ROWS : panel * WIDTH;
+    return {matrix, int(row * GRAM_ROWS), column, int(panel), true, true, corner, int(length)};
+  }
+
   template <class Visit> __forceinline__ void operator()(Visit visit) const {
-    const uint32_t panels = (tokens + WIDTH - 1) / WIDTH, corners = WIDE ? (tokens + GRAM_ROWS - 1) / WIDTH : 0;
-    const uint32_t whole = tiles_before(panels), count = whole + (corners + 1) / 2;
-    uint32_t second = 0;
+    // Numbering only the real turns balances persistent blocks. It has each look at every matrix, which tiny ones don't repay.
+    const uint32_t count = turns(tokens);
+    const bool compact = PADDED && WGMMA && count >= 8;
+    uint32_t matrix = 0, before = 0, second = 0;
     for (uint32_t item = blockIdx.x; item < matrices * count; item += second ? 0 : gridDim.x) {
-      const uint32_t place = item % count, band = panel_of(place) / BAND * BAND, across = min(BAND, panels - band);
-      const uint32_t index = place - tiles_before(band), top = WIDTH / GRAM_ROWS * band;
-      const bool corner = WIDE && place >= whole;
-      uint32_t row, panel;
-      if (corner) {
-        panel = 2 * (place - whole) + second, row = 2 * panel + 1;
-        second = !second && int(panel) + 1 < int(corners);
-      } else if (index < top * across) {
-        panel = band + index % across, row = index / across;
+      if (compact) {
+        for (uint32_t own; item - before >= (own = turns(lengths[matrix % sequences])); before += own)
+          if (++matrix == matrices) return;
       } else {
-        const uint32_t rest = index - top * across, within = panel_of(rest);
-        panel = band + within, row = top + rest - tiles_before(within);
+        matrix = item / count, before = matrix * count;
       }
-      const int column = corner ? row * GRAM_ROWS : panel * WIDTH;
-      const int matrix = item / count, length = lengths[matrix % sequences];
-      if (!PADDED || column < length) visit(GramTile{matrix, int(row * GRAM_ROWS), column, int(panel), true, true, corner, length});
+      const uint32_t length = lengths[matrix % sequences];
+      if (PADDED && item - before >= turns(length)) continue;
+      const GramTile tile = tile_at(matrix, length, item - before, second);
+      second = tile.corner && !second && tile.sweep + 1 < int(corners(length));
+      visit(tile);
     }
   }
 };

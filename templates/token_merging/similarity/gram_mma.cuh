@@ -34,7 +34,7 @@ struct Gram {
     }
   }
 
-  static __forceinline__ void accumulate(float (&d)[WIDTH / 2], const GramStage& stage) {
+  template <class Stage> static __forceinline__ void accumulate(float (&d)[WIDTH / 2], const Stage& stage) {
     const int lane = threadIdx.x % 32;
     uint32_t a[4][4];
 #pragma unroll
@@ -44,8 +44,10 @@ struct Gram {
     for (int j = 0; j < WIDTH / 8; ++j) {
       uint32_t b[2][4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        ldmatrix(b[half], stage.columns.at(8 * j + lane % 8, 32 * half + lane / 8 * 8));
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (Stage::TRANSPOSED) ldmatrix_trans(b[half], stage.columns.at(32 * half + lane, 8 * j));
+        else ldmatrix(b[half], stage.columns.at(8 * j + lane % 8, 32 * half + lane / 8 * 8));
+      }
       float run[4];
       const auto matmul = [&](int row_k, int column_k) {
         const uint32_t* column = b[column_k / 2] + column_k % 2 * 2;
@@ -63,18 +65,22 @@ struct Gram {
 
   template <class Work = NoOtherWork>
   __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work = {}) const {
-    GramStage* stages = dynamic_shared<GramStage>();
-    const int steps = (row_length + GRAM_STEP - 1) / GRAM_STEP;
+    multiply_stages<GramStage>(d, (row_length + GRAM_STEP - 1) / GRAM_STEP, [&](GramStage& stage, int step) {
+      load(stage.rows, tile.matrix, tile.row, step * GRAM_STEP);
+      load(stage.columns, tile.matrix, tile.column, step * GRAM_STEP);
+    });
+  }
+
+  // fill(stage, step) starts the thread's copies into a stage. It is first called after a barrier.
+  template <class Stage, class Fill> static __forceinline__ void multiply_stages(float (&d)[WIDTH / 2], int steps, Fill fill) {
+    Stage* stages = dynamic_shared<Stage>();
 #pragma unroll
     for (int i = 0; i < WIDTH / 2; ++i) d[i] = 0.0f;
 #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {
       copy_async_wait<STAGES - 2>();
       __syncthreads();
-      if (const int ahead = step + STAGES - 1; ahead < steps) {
-        load(stages[ahead % STAGES].rows, tile.matrix, tile.row, ahead * GRAM_STEP);
-        load(stages[ahead % STAGES].columns, tile.matrix, tile.column, ahead * GRAM_STEP);
-      }
+      if (const int ahead = step + STAGES - 1; ahead < steps) fill(stages[ahead % STAGES], ahead);
       copy_async_commit();
       if (step >= 0) accumulate(d, stages[step % STAGES]);
     }

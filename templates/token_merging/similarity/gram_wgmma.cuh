@@ -15,7 +15,8 @@ struct Gram {
 
   Shared& shared = *dynamic_shared<Shared>();
   const TensorMap& map;
-  const int row_length, group = warpgroup_index();
+  const int group = warpgroup_index();
+  int row_length;
   uint32_t step = 0;
 
   __forceinline__ Gram(const TensorMap& map, int, int row_length) : map(map), row_length(row_length) {}
@@ -71,11 +72,15 @@ struct Gram {
   }
 
   // Starts the matmuls of the next stage.
-  template <int COUNT> __forceinline__ void issue(float (&d)[COUNT], const GramTile& tile, bool accumulate) {
-    const GramStage& stage = shared.stages[step % STAGES];
-    const auto& rows = on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
+  template <class Stage, int COUNT> __forceinline__ void issue(float (&d)[COUNT], const GramTile& tile, bool accumulate) {
+    const Stage& stage = reinterpret_cast<const Stage&>(shared.stages[step % STAGES]);
     const auto matmul = [&](int row_k, int column_k, bool add) {
-      wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
+      if constexpr (Stage::TRANSPOSED) {
+        wgmma(d, k_major(stage.rows, group * GROUP_ROWS, row_k), mn_major(stage.columns, column_k, 0), add);
+      } else {
+        const auto& rows = on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
+        wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
+      }
     };
     shared.pipeline.wait(step++);
     wgmma_fence();
@@ -86,7 +91,7 @@ struct Gram {
   }
 
   // meanwhile(k) is called now and then while the tensor cores are busy, with how far along the rows they are.
-  template <class Work = NoOtherWork>
+  template <class Stage = GramStage, class Work = NoOtherWork>
   __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work meanwhile = {}) {
     // Left unset, the accumulators would count as live since the last tile, and its epilogue could not reuse them.
 #pragma unroll
@@ -95,8 +100,8 @@ struct Gram {
 #pragma unroll 1
     for (int k = 0; k < row_length; k += 2 * GRAM_STEP) {
       float run[WIDTH / 2];
-      issue(run, tile, false);
-      issue(run, tile, true);
+      issue<Stage>(run, tile, false);
+      issue<Stage>(run, tile, true);
       meanwhile(k);
       wgmma_wait<1>();
       shared.pipeline.release_after_wgmma(step - 2);
@@ -111,7 +116,7 @@ struct Gram {
       pin_registers(sums);
 #pragma unroll 1
       do {
-        issue(sums, tile, true);
+        issue<Stage>(sums, tile, true);
         wgmma_wait<1>();
         if (k > 0) shared.pipeline.release_after_wgmma(step - 2);
         meanwhile(k);

@@ -1,4 +1,7 @@
 {% include "lib/async_copy.cuh" %}
+// The reciprocal of a power of two.
+__forceinline__ float inverse_power(float power) { return __uint_as_float(0x7f000000u - __float_as_uint(power)); }
+
 // One float for each of the tokens of a group's share of a tile: its WIDTH columns and its 64 rows.
 // They are copied straight into shared memory, since the matmuls leave no registers for them to wait in.
 struct alignas(8) Margins {
@@ -18,6 +21,12 @@ struct alignas(8) Margins {
   // For a thread's accumulator d[i], and the columns of d[i] and d[i + 1] with i even.
   __forceinline__ float row(int i) const { return rows[threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8]; }
   __forceinline__ float2 column_pair(int i) const { return reinterpret_cast<const float2*>(columns)[i / 4 * 4 + threadIdx.x % 4]; }
+
+  // d[i] as it would be without the tokens' multipliers, if those are the margins.
+  __forceinline__ float unscaled(float dot, int i) const {
+    const float2 pair = column_pair(i);
+    return dot * inverse_power(row(i)) * inverse_power(i % 2 ? pair.y : pair.x);
+  }
 };
 
 // Multiplies a tile, and has fetch() fill margins in the workspace: during the matmuls, if they leave it alone.

@@ -3,6 +3,14 @@
 // Summaries of disjoint sets merge, in a fixed order, into that of their union.
 constexpr float MASKED = -1e38f;  // a logit without weight; finite, so that 0 * u is 0
 
+// Masks the columns of a tile of logits that lie beyond its sequence's end.
+template <int COUNT, class Tile> __forceinline__ void mask_padding(float (&d)[COUNT], const Tile& tile) {
+  if (tile.column + 2 * COUNT <= tile.length) return;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    if (i / 4 * 8 + i % 2 >= tile.length - tile.column - int(threadIdx.x % 4 * 2)) d[i] = MASKED;
+}
+
 struct Moments {
   float top = MASKED, weight = 0.0f, moment = 0.0f;
 

@@ -15,7 +15,7 @@ struct Prologue {
 
   __forceinline__ void await(int matrix) const {
     if (matrix < head) return;
-    while (load_acquire(progress + matrix) < batches()) {}
+    while (load_acquire(progress + matrix) < (tokens.needed(matrix) + BATCH - 1) / BATCH) {}
     if constexpr (PACKED) fence_proxy_async_global();
   }
 
@@ -26,7 +26,10 @@ struct Prologue {
       const uint32_t batch = __shfl_sync(~0u, next, 0);
       const int matrix = head + batch / batches(), token = batch % batches() * BATCH + lane / LANES;
       if (matrix >= matrices) return;
+      const bool is_padding = PADDED && batch % batches() * BATCH >= tokens.needed(matrix);
+      if (is_padding && lane == 0) atomicMax(progress + matrices, (matrix - head + 1) * batches());  // on to the next matrix
       next = claim();
+      if (is_padding) continue;
       tokens.prepare<LANES, 6>(int64_t(matrix) * count + token, token < count);
       __syncwarp();
       if (lane == 0) add_release(progress + matrix, 1u);

@@ -11,12 +11,15 @@ struct Tokens {
   Lengths lengths;
   uint32_t sequences;
 
+  // How many of a matrix's tokens are prepared: the real ones, and if PACKED the padding that shares a tile with them.
+  __forceinline__ uint32_t needed(uint32_t matrix) const {
+    const uint32_t length = lengths[matrix % sequences];
+    return PADDED && PACKED ? min((length + WIDTH - 1) / WIDTH * WIDTH, uint32_t(lengths.most)) : length;
+  }
+
   // LANES neighbouring lanes share a token. The whole warp calls it; lanes that have no token pass `present` false.
   template <int LANES, int IN_FLIGHT> __forceinline__ void prepare(int64_t token, bool present) const {
-    if (PADDED && present) {  // padding is skipped, but for the packed rows that share a tile with real tokens
-      const uint32_t all = lengths.most, place = uint32_t(token) % all;
-      present = place / (PACKED ? WIDTH : 1) * (PACKED ? WIDTH : 1) < lengths[uint32_t(token) / all % sequences];
-    }
+    if (PADDED && present) present = uint32_t(token) % uint32_t(lengths.most) < needed(uint32_t(token) / uint32_t(lengths.most));
     constexpr int COUNT = 16 / sizeof(T), STRIDE = LANES * COUNT;
     using Part = Vector<T, COUNT>;
     const int first = threadIdx.x % LANES * COUNT;

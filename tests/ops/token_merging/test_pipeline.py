@@ -3,7 +3,7 @@ import pytest
 
 from opspec import ArgumentError, ops
 from opspec.ops import quickmerge
-from opspec.ops.token_merging.pipeline import token_saliency
+from opspec.ops.token_merging.masses import token_saliency
 
 GROUPS = np.array([[0, 1, 0, 2, 1, 1, 2, 0, 0, 2, 1, 0], [0, 0, 0, 0, 1, 2, 2, 1, 0, 0, 0, 0]])
 
