@@ -95,7 +95,7 @@ def _headlines(results: dict[str, Any]) -> list[Row]:
 def sections(results: dict[str, Any]) -> dict[Path, str]:
     limits, machine = results["limits"], dict(results["machine"])
     card, date = machine.pop("card"), machine.pop("date")
-    header = ["Op", "Case", "opspec, µs", "Best peer, µs", "Speed-up", "Card's limit", "Memory, MB", "Bar"]
+    header = ["Op", "Case", "opspec, µs", "Best peer, µs", "Speed-up", "GPU's limit", "Memory, MB", "Bar"]
     versions = ", ".join(f"{name} {version}" for name, version in machine.items())
     measured = (
         f"Measured on {date} on one {card}, with {versions}. In the same run a copy moved {limits['copy'] / 1e6:.2f} "
