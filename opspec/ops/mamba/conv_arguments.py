@@ -9,7 +9,7 @@ import numpy as np
 from opspec.ops.mamba.layer_parts import WEIGHT, T
 from opspec.spec.arguments import Argument, Flag, Tensor
 from opspec.spec.domains import Offsets, Values
-from opspec.spec.expr import where
+from opspec.spec.expr import ceil_div, where
 from opspec.spec.formats import f32, i32, i64
 from opspec.spec.symbols import Dim, DType, given
 
@@ -42,6 +42,10 @@ INPUTS: dict[str, Argument] = {
 REQUIRES = [
     (~PACKED | (BATCH == 1), "Packed sequences come as one row"),
     (~(PACKED & given("seq_idx")), "Sequences are marked by cu_seqlens or by seq_idx, not by both"),
+    (
+        ceil_div(CHANNELS, 32) * (BATCH * ceil_div(LENGTH, 8) + SEQUENCES) < 2**31,
+        "One call takes fewer than 2**31 tiles of 8 tokens and 32 channels: split the batch",
+    ),
 ]
 EXAMPLE = {"BATCH": 4, "LENGTH": 4096, "CHANNELS": 5376, "WIDTH": 4}
 
