@@ -4,13 +4,14 @@
 Param to an integer. A call fixes all but the Params.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from opspec.spec.arguments import Tensor
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import substitute
+from opspec.spec.expr import substitute, symbols
 from opspec.spec.formats import FORMATS, Format
 from opspec.spec.symbols import Dim, DType
 
@@ -55,24 +56,32 @@ def call_choices(
     """Yield the choices that valid calls can make, within `narrowed`. A static Dim defaults to its example value."""
     narrowed = narrowed or {}
 
-    def options(name: str, chosen: Choices) -> Sequence[Choice]:
+    def options(name: str, chosen: Choices, unset: Container[str]) -> Sequence[Choice]:
         if name in op.dtypes:
             formats = [format.name for format in allowed_formats(op.dtypes[name], chosen)]
-            return [f for f in formats if f in narrowed.get(name, formats)] if is_set(op, name, chosen) else formats[:1]
-        return narrowed.get(name, [example_size(op, name)]) if is_set(op, name, chosen) else [1]
+            return formats[:1] if name in unset else [f for f in formats if f in narrowed.get(name, formats)]
+        return [1] if name in unset else narrowed.get(name, [example_size(op, name)])
 
-    def extend(chosen: dict[str, Choice], names: list[str]) -> Iterator[dict[str, Choice]]:
+    def extend(chosen: dict[str, Choice], names: list[str], unset: Container[str]) -> Iterator[dict[str, Choice]]:
         if not names:
             yield chosen
             return
-        for option in options(names[0], chosen):
-            yield from extend({**chosen, names[0]: option}, names[1:])
+        for option in options(names[0], chosen, unset):
+            yield from extend({**chosen, names[0]: option}, names[1:], unset)
+
+    # An op may have tens of thousands of choices, of which its conditions tell only a few apart.
+    mentioned = {symbol.name.partition(".")[0] for condition, _ in op.requires for symbol in symbols(condition)}
+
+    @functools.cache
+    def is_allowed(choices: tuple[tuple[str, Choice], ...]) -> bool:
+        conditions = (substitute(condition, facts(op, dict(choices))) for condition, _ in op.requires)
+        return all(condition for condition in conditions if isinstance(condition, int))
 
     rest = [*op.dtypes, *(name for name, dim in op.dims.items() if dim.static)]
-    for switches in itertools.product(*(narrowed.get(name, (False, True)) for name in op.switches)):
-        for choices in extend(dict(zip(op.switches, switches, strict=True)), rest):
-            conditions = (substitute(condition, facts(op, choices)) for condition, _ in op.requires)
-            if all(condition for condition in conditions if isinstance(condition, int)):
+    for values in itertools.product(*(narrowed.get(name, (False, True)) for name in op.switches)):
+        switches = dict(zip(op.switches, values, strict=True))
+        for choices in extend(switches, rest, {name for name in rest if not is_set(op, name, switches)}):
+            if is_allowed(tuple(item for item in choices.items() if item[0] in mentioned)):
                 yield choices
 
 
