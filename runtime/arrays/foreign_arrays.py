@@ -1,7 +1,7 @@
 """Arrays of any other library, through DLPack or the CUDA array interface, and the array that they get back."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -96,9 +96,8 @@ class Foreign(Library):
     def address(self, array: Any) -> int:
         return array.address
 
-    def in_context(self, views: Sequence[View]) -> AbstractContextManager[object]:
-        context = next(filter(None, (gpu.context_of(view.address) for view in views)), None)
-        return nullcontext() if context is None else gpu.inside(context)
+    def context(self, views: Mapping[str, Sequence[View]]) -> Any:
+        return next(filter(None, (gpu.context_of(group[0].address) for group in views.values())), None)
 
     @contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """What the runtime needs from an array library."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -51,9 +51,9 @@ class Library:
         """`after_write` made ready for a bound call, or None if it does nothing."""
         return None
 
-    def in_context(self, views: Sequence[View]) -> AbstractContextManager[object]:
-        """Enter the CUDA context that these arrays belong to, if the library leaves that to us."""
-        return nullcontext()
+    def context(self, views: Mapping[str, Sequence[View]]) -> Any:
+        """The CUDA context that a call's arrays belong to, if the library leaves entering it to us."""
+        return None
 
     def lend(self, holder: object, arrays: Sequence[Any], device: int, stream: int) -> None:
         """Work on `stream` will use these arrays. Their memory must not be reused as soon as `holder` drops them."""

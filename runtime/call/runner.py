@@ -53,6 +53,12 @@ def naming(op: str) -> Iterator[None]:
         raise
 
 
+def _note_writes(written: Sequence[Any]) -> None:
+    """On the host, a written array may be of another library than the results are."""
+    for library in set(map(library_of, written)):
+        library.after_write(written)
+
+
 class Runner:
     """`call` has the op's signature. What no launcher takes goes to `general(runner, arguments, out, stream)`."""
 
@@ -84,10 +90,9 @@ class Runner:
                 call = check_call(self.op, arguments, out, arrays=arrays)
                 result = as_result(host_calls.run(call, self.selector, backend or host_calls.default_backend()))
             else:
-                with arrays.library.in_context([views[0] for views in arrays.views.values()]):
-                    result = self._run_on_device(arguments, out, arrays)
-        if written := [*(arguments[name] for name in self.op.updated(arguments)), *as_tuple(out)]:
-            arrays.library.after_write(written)
+                context = arrays.library.context(arrays.views)
+                result = gpu.run_inside(context, self._run_on_device, arguments, out, arrays)
+        _note_writes([*(arguments[name] for name in self.op.updated(arguments)), *as_tuple(out)])
         return result
 
     def run_views(self, arguments: Mapping[str, Any], out: Sequence[View] | None, stream: int, workspace: View) -> None:
@@ -155,7 +160,12 @@ class Runner:
             call = check_call(self.op, arguments, out, arrays=read_arrays(self.op, arguments, out, stream, True))
             if call.device == HOST:
                 return self._bind_on_host(call)
-            commands = CommandList(call, self.selector, lasting=True)
+            context = call.library.context(call.views)
+            step = gpu.run_inside(context, self._bind_on_device, call, stream)
+        return step if context is None else functools.partial(gpu.run_inside, context, step)
+
+    def _bind_on_device(self, call: Call, stream: Any) -> Callable[[], Any]:
+        commands = CommandList(call, self.selector, lasting=True)
         library, device, result = call.library, call.device, as_result(commands.outputs)
         written = library.write_noter([*call.written_arrays, *(() if call.out else commands.outputs.values())])
         held = [*(view.owner for views in call.views.values() for view in views), *commands.outputs.values()]
@@ -191,7 +201,7 @@ class Runner:
         def step() -> Any:
             with naming(self.op.name):
                 result = as_result(host_calls.run(call, self.selector, backend))
-            call.library.after_write(call.written_arrays)
+            _note_writes(call.written_arrays)
             return result
 
         return step

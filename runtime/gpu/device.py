@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opspec.codegen import architecture
@@ -66,6 +66,14 @@ def inside(context: Any) -> Iterator[None]:
     finally:
         if int(before):
             driver.call("cuCtxSetCurrent", before)
+
+
+def run_inside(context: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in this context, or in the thread's own if it is None."""
+    if context is None or int(driver.call("cuCtxGetCurrent")) == int(context):
+        return function(*arguments)
+    with inside(context):
+        return function(*arguments)
 
 
 def get(ordinal: int) -> "Device":

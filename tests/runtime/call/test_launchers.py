@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples.axpy.axpy import axpy
-from opspec import ArgumentError, DeviceError, Operation
+from opspec import ArgumentError, DeviceError, Operation, f32
 from opspec.ops import dispatch_probability, fused_stack_quant, ssd_scan
+from opspec.runtime.arrays.view import View
 from opspec.runtime.call.runner import Runner
 from opspec.runtime.gpu import device
 from opspec.runtime.tuner.clock import Clock
@@ -191,6 +192,14 @@ def test_a_thread_keeps_its_own_context(fake):
     fake.cuCtxSetCurrent(700)
     op(x, x), op.bind(x, x)(), Operation(axpy._declaration)(x, x)
     assert [event.context for event in fake.events] == [100, 700, 700, 700]
+
+
+def test_foreign_arrays_run_in_the_context_that_allocated_them(fake):
+    fake.cuPointerGetAttribute = lambda *_: (OK, 700)
+    op, (x, out) = Operation(axpy._declaration), (View.dense(address, (4,), f32, 0) for address in (2**41, 2**42))
+    fake.cuCtxSetCurrent(100)
+    op(x, x, out=out), op(x, x, out=out), op.bind(x, x, out=out)()
+    assert [event.context for event in fake.events] == [700] * 3 and fake.context == 100
 
 
 def test_a_bound_call_lends_its_arrays_to_each_stream_that_it_runs_on(fake):

@@ -113,12 +113,12 @@ def test_arrays_of_the_callers_own_context_are_read_in_its_order(cupy, is_curren
         addresses = [int(driver.call("cuMemAlloc", 4 * size)) for _ in range(2)]
         layout = {"version": 2, "shape": (4,), "typestr": "<f4"}
         x, out = (SimpleNamespace(__cuda_array_interface__=layout | {"data": (at, False)}) for at in addresses)
-        for last in (3, 5):  # by the interpreter, and then by a launcher
+        for last in (3, 5, 7):  # by the interpreter, by a launcher, and bound
             for value in (*[1] * 200, last):
                 driver.call("cuMemsetD32Async", addresses[0], int(np.float32(value).view("u4")), size, 0)
             if not is_current:
                 driver.call("cuCtxPopCurrent")
-            axpy(x, x, out=out)
+            axpy.bind(x, x, out=out)() if last == 7 else axpy(x, x, out=out)
             if not is_current:
                 driver.call("cuCtxPushCurrent", context)
             assert int(driver.call("cuCtxGetCurrent")) == int(context)
