@@ -14,7 +14,7 @@ from opspec.runtime.call.checks import check_scalars, match_shapes
 from opspec.runtime.call.runner import Runner, as_result, as_tuple, naming
 from opspec.spec.arguments import Scalar, Seed
 from opspec.spec.declaration import Declaration
-from opspec.spec.symbols import DType
+from opspec.spec.symbols import Dim, DType
 
 
 def call(runner: Runner, arguments: Mapping[str, Any]) -> Any:
@@ -25,6 +25,8 @@ def call(runner: Runner, arguments: Mapping[str, Any]) -> Any:
         numbers = (name for name, kind in op.inputs.items() if isinstance(kind, Scalar | Seed))
         late = [name for name in numbers if isinstance(arguments[name], jax.Array)]
         for name in late:
+            if jax.dtypes.issubdtype(arguments[name].dtype, jax.dtypes.prng_key):
+                raise ArgumentError(f"{name} is a PRNG key, expected a number, such as jax.random.bits(key).")
             expected = (count,) if (count := getattr(op.inputs[name], "count", None)) else ()
             if arguments[name].shape != expected:
                 raise ArgumentError(f"{name} has shape {arguments[name].shape}, expected {expected}.")
@@ -35,9 +37,10 @@ def call(runner: Runner, arguments: Mapping[str, Any]) -> Any:
             if jax.dtypes.canonicalize_dtype(output.format.numpy) != output.format.numpy:
                 raise ArgumentError(f"{name} is {output.format}, which JAX holds only with jax_enable_x64 set.")
         settings = {name: value for name, value in arguments.items() if name not in op.tensors and name not in late}
+        settings |= {name: matched.sizes[kind.name] for name, kind in op.inputs.items() if isinstance(kind, Dim)}
         settings |= {name: matched.choices[kind.name] for name, kind in op.inputs.items() if isinstance(kind, DType)}
         # As bytes, since 0.0 and -0.0 are equal but not the same.
-        settings |= {name: _Bits(value) for name, value in checked.items() if isinstance(value, np.ndarray)}
+        settings |= {name: _Bits(value) if isinstance(value, np.ndarray) else value for name, value in checked.items()}
         operands = {name: arguments[name] for name in (*op.tensors, *late)}
         return as_result(dict(enumerate(_jitted(runner, tuple(settings.items()))(operands))))
 

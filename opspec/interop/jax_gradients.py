@@ -75,8 +75,14 @@ def _is_missing(gradient: Any) -> bool:
 
 def _like(gradient: Any, tensor: Tensor, passed: Any) -> Any:
     if isinstance(passed, list | tuple):
-        return type(passed)(item.astype(passed[0].dtype) for item in gradient)
-    return backward.shaped_like(gradient, tensor, passed.shape).astype(passed.dtype)
+        return type(passed)(map(_typed, gradient, passed))
+    return _typed(backward.shaped_like(gradient, tensor, passed.shape), passed)
+
+
+def _typed(gradient: Any, like: Any) -> Any:
+    """On a mesh with explicit axes, an array's sharding is part of its type, and its gradient must have that too."""
+    gradient = gradient.astype(like.dtype)
+    return jax.sharding.reshard(gradient, like.sharding) if any(like.sharding.spec) else gradient
 
 
 def _refusing(runner: Runner, settings: Mapping[str, Any], operands: dict[str, Any], reason: str) -> list[Any]:

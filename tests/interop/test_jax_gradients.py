@@ -130,9 +130,19 @@ def on_four_devices():
         for shard in y.addressable_shards:
             assert np.array_equal(shard.data, np.asarray(y)[shard.index])
 
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        x, w, bias = normal((4, 3), 3, 3)
+        assert_same_gradients(loss(wave), loss(formula), [jax.device_put(x, P("data")), w, bias])
+
 
 def test_gradients_and_draws_are_right_on_sharded_arrays():
     """JAX fixes its devices when it starts, so this takes a process of its own."""
     program = "from tests.interop.test_jax_gradients import on_four_devices; on_four_devices()"
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "OPSPEC_BACKEND": "sim"}
     subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
+
+
+def test_a_seed_may_be_a_numpy_array_but_not_a_prng_key():
+    assert (dropout(jnp.ones(32), seed=np.array(3)) == dropout(np.ones(32, "f4"), seed=3)).all()
+    with pytest.raises(opspec.ArgumentError, match="seed is a PRNG key, expected a number"):
+        dropout(jnp.ones(32), seed=jax.random.key(0))
