@@ -136,12 +136,13 @@ class Operation(Generic[P]):
     def reload(self) -> None:
         """Have later calls use the op's files as they are now. Only the kernels that an edit changed compile again.
 
-        It holds for every specialisation of the op. A call that was bound or captured keeps its kernels.
+        It holds for every specialisation of the op, and for its backward. A bound or captured call keeps its kernels.
         """
         from opspec.runtime.call.runner import Runner
 
+        declared = [op.written or op for op in (self._declaration, self._declaration.backward) if op]
         for runner in list(Runner.living):
-            if runner.op is self._declaration:
+            if (runner.op.written or runner.op) in declared:  # training runs forms of both ops
                 runner.forget()
 
     def tune(self, *args: Any, **kwargs: Any) -> "Tuning":

@@ -6,11 +6,14 @@ one, they get autocast's dtype or else f32. A call that is valid as it stands is
 
 import functools
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from opspec.codegen.lowering.choices import allowed_formats
+from opspec.runtime.arrays.library import stream_handle
+from opspec.runtime.arrays.torch_arrays import TORCH
 from opspec.spec.declaration import Declaration
 from opspec.spec.formats import Format, bf16, f16, f32, find_format
 from opspec.spec.symbols import DType
@@ -18,26 +21,28 @@ from opspec.spec.symbols import DType
 _CASTABLE = (f32, f16, bf16)
 
 
-def cast(op: Declaration, arguments: Mapping[str, Any], like: Any) -> dict[str, Any]:
-    """The arguments that have to change, on the device of the tensor `like`."""
+def cast(op: Declaration, arguments: Mapping[str, Any], like: Any, stream: Any) -> dict[str, Any]:
+    """The arguments that have to change, on the device of the tensor `like`. They are cast on the call's stream."""
     device = "cuda" if like.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return {}
-    passed = tuple([_dtypes_of(arguments[name]) for name in op.inputs])
+    passed = tuple([_dtypes_of(arguments[name], isinstance(kind, DType)) for name, kind in op.inputs.items()])
     targets = _targets(op, passed, torch.get_autocast_dtype(device))
-    return {name: _to(arguments[name], dtype) for name, dtype in targets.items()}
+    is_elsewhere = targets and stream is not None
+    with TORCH.on_stream(TORCH.device(like), stream_handle(stream)) if is_elsewhere else nullcontext():
+        return {name: _to(arguments[name], dtype) for name, dtype in targets.items()}
 
 
 def _to(value: Any, dtype: Any) -> Any:
     return [item.to(dtype) for item in value] if isinstance(value, list | tuple) else value.to(dtype)
 
 
-def _dtypes_of(value: Any) -> tuple[Any, ...]:
+def _dtypes_of(value: Any, is_dtype: bool) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
         return (value.dtype,)
     if isinstance(value, list | tuple) and all(isinstance(item, torch.Tensor) for item in value):
         return tuple({item.dtype for item in value})
-    return (value,) if isinstance(value, torch.dtype | Format | str) else ()
+    return (value,) if is_dtype and isinstance(value, torch.dtype | Format | str) else ()
 
 
 @functools.lru_cache(maxsize=1024)

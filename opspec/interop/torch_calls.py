@@ -13,7 +13,7 @@ from opspec.runtime.call.runner import Runner
 
 def run(runner: Runner, arguments: Mapping[str, Any], tensors: list[Any], out: Any, stream: Any) -> Any:
     op = runner.op
-    if cast := torch_autocast.cast(op, arguments, tensors[0]):
+    if cast := torch_autocast.cast(op, arguments, tensors[0], stream):
         args, kwargs = op.as_passed({**arguments, **cast})
         return runner.call(*args, **kwargs, **{op.out_keyword: out}, stream=stream)
     _check_followable(op.name, tensors)

@@ -1,15 +1,18 @@
 """Put a call into autograd's graph. Where there is no gradient, the backward pass fails and says why."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from opspec.errors import ArgumentError, Error
 from opspec.interop import backward, routing, torch_source
 from opspec.runtime.arrays.library import stream_handle
 from opspec.runtime.arrays.torch_arrays import TORCH
+from opspec.runtime.arrays.torch_seeds import TensorKey
 from opspec.runtime.arrays.view import HOST
 from opspec.runtime.call.checks import match_shapes
 from opspec.runtime.call.runner import Runner, as_result, as_tuple, naming
@@ -17,6 +20,7 @@ from opspec.spec import gradients
 from opspec.spec.arguments import Seed
 from opspec.spec.declaration import GRAD
 
+_MUTABLE = (list, np.ndarray)
 _ADVICE = " Detach it, use torch.no_grad(), or wrap the op in a torch.autograd.Function of your own."
 
 
@@ -83,7 +87,7 @@ class _Op(torch.autograd.Function):
         context.link, context.shapes = link, [source.shape for source in sources]
         for place in link.seeds:
             if inputs[place] is None:
-                inputs = (*inputs[:place], _draw_key(TORCH.device(sources[0]), stream), *inputs[place + 1 :])
+                inputs = (*inputs[:place], _draw_key(sources[0], stream), *inputs[place + 1 :])
         results = link.forward(*inputs, stream)
         if link.obstacle is None:
             _keep(context, link, (*inputs, *results) if type(results) is tuple else (*inputs, results))
@@ -126,8 +130,11 @@ def _apply_and_drop_saved(link: _Link, *arguments: Any) -> Any:
     return results[0] if count == 1 else results[:count]
 
 
-def _draw_key(device: int, stream: Any) -> Any:
+def _draw_key(like: Any, stream: Any) -> Any:
     """The key that `seed=None` would get, drawn here so that the backward can have it too."""
+    if like.is_meta:
+        return TensorKey.draw(like.device)
+    device = TORCH.device(like)
     handle = 0 if device == HOST else TORCH.current_stream(device) if stream is None else stream_handle(stream)
     return TORCH.draw_key(device, handle)
 
@@ -143,7 +150,10 @@ def _keep(context: Any, link: _Link, known: tuple[Any, ...]) -> None:
             arrays += items
     context.save_for_backward(*[a if a is None or isinstance(a, torch.Tensor) else torch.as_tensor(a) for a in arrays])
     context.set_materialize_grads(False)
-    context.constants = {name: known[place] for name, place in link.constants.items()}
+    context.constants = {  # the caller may change a list of numbers, or an array of no axes, before the backward pass
+        name: copy.deepcopy(known[place]) if isinstance(known[place], _MUTABLE) else known[place]
+        for name, place in link.constants.items()
+    }
     if link.has_implied:
         context.constants |= backward.implied_arguments(op, dict(zip(link.names, known, strict=True)))
     if len(op.outputs) > 1:
@@ -171,15 +181,18 @@ def _call_that_overwrites(link: _Link, arguments: Mapping[str, Any], sources: li
     if any(tensor.requires_grad and tensor.is_leaf for tensor in targets):
         raise ArgumentError(f"{op.name} would overwrite a leaf tensor that requires grad. Use torch.no_grad().")
     args, kwargs = op.as_passed(arguments)
-    obstacle = backward.obstacle(op, updated, link.wanted)
-    if obstacle is None and stream is None:
+    obstacle, arrays = backward.obstacle(op, updated, link.wanted), routing.arrays_of(op, arguments, out)
+    other = "stream=" if stream is not None else None
+    if len(routing.torch_tensors(arrays)) < len(arrays):
+        other = "arrays that are not torch's"
+    if obstacle is None and other is None:
         with naming(op.name):
             match_shapes(op, arguments, out)
         results = as_tuple(runner.call(*args, **kwargs))
         return as_result(dict(enumerate(t.copy_(result) for t, result in zip(as_tuple(out), results, strict=True))))
     with torch.no_grad():
         result = runner.call(*args, **kwargs, **{op.out_keyword: out}, stream=stream)
-    reason = obstacle or f"{op.name} was given both out= and stream=, so no gradient can pass through that call."
+    reason = obstacle or f"{op.name} was given both out= and {other}, so no gradient can pass through that call."
     for tensor in routing.torch_tensors([*as_tuple(result), *(arguments[name] for name in updated)]):
         if tensor.is_floating_point():
             _Overwritten.apply(tensor, reason, *(source for source in sources if source is not tensor))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspec.codegen.lowering.choices import Choices
 from opspec.codegen.python.launcher import define
@@ -19,6 +20,7 @@ from opspec.runtime.call.checks import check_scalars, match_shapes
 from opspec.runtime.call.runner import Runner, as_tuple
 from opspec.spec.arguments import Argument, Flag, Scalar, Seed, Tensor, TensorList
 from opspec.spec.declaration import Declaration
+from opspec.spec.formats import u64
 from opspec.spec.symbols import Dim, DType, formats_of
 
 
@@ -54,7 +56,20 @@ def schema(op: Declaration, mutating: bool) -> str:
 def _concrete(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_concrete, value))
-    return float(value) if isinstance(value, torch.SymFloat | torch.SymInt) else value
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
+
+
+def _stays_symbolic(kind: Argument, items: tuple[Any, ...]) -> bool:
+    """The dispatcher's integers are signed, so one in the upper half of a u64, as a seed may be, is compiled in.
+
+    An export would take the guard for a constraint that its caller failed to state.
+    """
+    if not any(isinstance(item, torch.SymInt) for item in items):
+        return False
+    is_unsigned = isinstance(kind, Seed) or (isinstance(kind, Scalar) and u64 in formats_of(kind.dtype))
+    return not is_unsigned or torch.compiler.is_exporting() or not any(guard_or_false(n >= 2**63) for n in items)
 
 
 def flatten(op: Declaration, arguments: Mapping[str, Any], pins: Choices) -> list[Any]:
@@ -66,7 +81,7 @@ def flatten(op: Declaration, arguments: Mapping[str, Any], pins: Choices) -> lis
             passed[f"k{index}"] = value.tensor
         elif isinstance(kind, Tensor):
             passed[f"a{index}"] = list(as_tuple(value)) if isinstance(kind, TensorList) else value
-        elif _is_integer(kind) and any(isinstance(item, torch.SymInt) for item in as_tuple(value)):
+        elif _is_integer(kind) and _stays_symbolic(kind, as_tuple(value)):
             passed[f"a{index}"] = value
         else:
             known[name] = int(value) if isinstance(kind, Dim) else _concrete(value)

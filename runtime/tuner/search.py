@@ -60,7 +60,7 @@ def save(result: Tuning, path: Path | None = None) -> None:
     except Error as error:
         raise Error(f"{error} OPSPEC_TUNING can name another file. The result, not saved, was:\n{result}") from None
     for runner in list(Runner.living):
-        if runner.op.name == result.entry.op:
+        if runner.op.declared_name == result.entry.op:
             runner.forget()
 
 

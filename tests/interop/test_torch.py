@@ -218,3 +218,18 @@ def test_a_compiled_call_follows_scalars_that_change(device):
         assert function(x[:size], a).tolist() == [a + size + 2] * size
     with pytest.raises(opspec.ArgumentError, match="a is 'much', expected a number"):
         axpy(x.to("meta"), x.to("meta"), "much")
+
+
+def test_a_compiled_call_follows_a_seed_into_the_upper_half_of_its_range(device):
+    x, draw = torch.ones(32, device=device), compiled(lambda x, seed: dropout(x, seed=seed), device)
+    for seed in (1, 2, 2**63 + 5, 3):  # the second makes it symbolic
+        assert torch.equal(draw(x, seed), dropout(x, seed=seed))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_autograd_notices_a_write_beside_numpy_arrays(is_bound):
+    x, out = np.ones(4, "f4"), torch.ones(4)
+    loss = (out * torch.ones(4, requires_grad=True)).sum()
+    axpy.bind(x, x, out=out)() if is_bound else axpy(x, x, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

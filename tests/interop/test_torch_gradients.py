@@ -2,12 +2,14 @@
 
 import weakref
 
+import numpy as np
 import pytest
 
 import opspec
+from opspec import Kernel
 from opspec.runtime.call.runner import Runner
 from tests.interop.compiling import compiled
-from tests.samples.trainable import dropout, shifted_exp, tallied_double, wave, weighted_total
+from tests.samples.trainable import VECTOR, dropout, shifted_exp, tallied_double, wave, weighted_total
 
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -190,3 +192,64 @@ def test_only_a_call_that_passes_an_optional_in_place_input_loses_its_gradient(d
     assert torch.equal(total, x)
     with pytest.raises(opspec.Error, match="updated total in place, so no gradient"):
         y.sum().backward()
+
+
+def test_the_backward_gets_the_scalars_as_they_were_in_the_forward():
+    gain, seed, x = np.array(3.0), np.array(1), torch.zeros(32, requires_grad=True)
+    y = dropout(wave(x, torch.ones(32), gain=gain)[0] + 1, seed=seed)
+    gain += 1
+    seed += 1
+    y.sum().backward()
+    assert torch.equal(x.grad, 3 * y)
+
+
+def test_meta_tensors_train_after_real_ones():
+    for x in (*leaves("cpu", 4), *leaves("meta", 4)):
+        assert torch.autograd.grad(dropout(x).sum(), x)[0].device == x.device
+
+
+def test_out_beside_numpy_arrays_is_written_and_refuses_the_gradient():
+    (w,), room = leaves("cpu", 4), np.zeros(4, "f4")
+    assert (tallied_double(w, out=room) == 2 * w.detach().numpy()).all()
+    _, doubled = wave(np.ones(4, "f4"), w, out=(torch.zeros(4), torch.zeros(4)))
+    assert (doubled == 2).all()
+    with pytest.raises(opspec.Error, match="both out= and arrays that are not torch's"):
+        doubled.sum().backward()
+
+
+@pytest.mark.gpu
+def test_autocast_casts_on_the_stream_that_was_given():
+    x, w, side = torch.zeros(4, device="cuda", dtype=torch.bfloat16), torch.ones(4, device="cuda"), torch.cuda.Stream()
+    wave(x.float(), w), x.fill_(0), torch.cuda.synchronize()  # a first load would wait for the side stream
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)
+        x.fill_(1)
+    with torch.autocast("cuda"):
+        _, doubled = wave(x, w, stream=side)
+    side.synchronize()
+    assert (doubled == 2).all()
+
+
+def test_reload_reaches_the_kernels_that_training_runs(tmp_path):
+    def write(factor):
+        (tmp_path / "f.cu.j2").write_text(f"{{% call kernel() %}}y[0] = {factor}; if (has_k) k[0] = 1;{{% endcall %}}")
+        (tmp_path / "b.cu.j2").write_text(f"{{% call kernel() %}}grad_x[0] = {factor} * k[0];{{% endcall %}}")
+
+    write(2)
+    forward, backward = ([Kernel(tmp_path / f"{name}.cu.j2", grid=1, block=1)] for name in "fb")
+
+    @opspec.op(inputs={"k": VECTOR, "grad_y": VECTOR}, outputs={"grad_x": VECTOR}, kernels=backward)
+    def edited_backward(k, grad_y):
+        return NotImplemented
+
+    @opspec.op(
+        inputs={"x": VECTOR}, outputs={"y": VECTOR}, saved={"k": VECTOR}, kernels=forward, backward=edited_backward
+    )
+    def edited(x):
+        return NotImplemented
+
+    for factor in (2, 3):
+        write(factor)
+        edited.reload()
+        y = edited(x := torch.ones(1, requires_grad=True))
+        assert y.item() == torch.autograd.grad(y, x)[0].item() == factor
