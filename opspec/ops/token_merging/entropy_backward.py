@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opspec.ops.padding import real_tokens
-from opspec.ops.token_merging.gram import IS_F32, ROWS, STEP, B, D, L, Matmul, N, log_attention, logit_error
+from opspec.ops.token_merging.gram import IS_F32, ROWS, STEP, B, D, L, Matmul, N, dot_error, log_attention, logit_error
 from opspec.spec.arguments import Tensor
 from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.formats import f16, f32, u32
@@ -82,6 +82,13 @@ def _symmetric() -> Variant:
 def _sequence_error(x: np.ndarray, scale: float | None, grad_out: np.ndarray) -> np.ndarray:
     """The gradient is `(A + Aᵀ) X`, where `A_ij = -scale grad_i P_ij (ln P_ij + H_i) / L`. Bound the errors of `A`."""
     log_p, error = log_attention(x, scale), logit_error(x, scale)
+    unmatched = np.zeros(())
+    if x.dtype.itemsize == 4:  # weights.cuh takes a logit within `reach` of the top one for it
+        tokens = x.astype(np.float64)
+        logits = tokens @ tokens.swapaxes(-1, -2) * (x.shape[-1] ** -0.5 if scale is None else float(scale))
+        reach = 2 * dot_error(x) * np.abs(logits.max(axis=-1, keepdims=True))
+        unmatched = np.where(2 * error > 1.001 * reach, 2 * error, 0)
+        error = error + reach * (log_p.max(axis=-1, keepdims=True) - log_p <= 2 * reach)
     surprise = np.abs(log_p - (np.exp(log_p) * log_p).sum(axis=-1, keepdims=True))
     drift = 2 * error.max(axis=-1, keepdims=True)
     p, surprise = np.exp(np.minimum(log_p + drift, 0)), surprise + drift
@@ -90,7 +97,7 @@ def _sequence_error(x: np.ndarray, scale: float | None, grad_out: np.ndarray) ->
         return np.asarray(terms.sum(axis=-1, keepdims=True) - terms)
 
     # Only differences between logits matter, so one that has all of the attention moves nothing.
-    shift = error * np.minimum(of_others(p), 1) + of_others(p * error)
+    shift = error * np.minimum(of_others(p), 1) + of_others(p * error) + unmatched
     moved = p * (shift * (1 + surprise) + (p * shift * surprise).sum(axis=-1, keepdims=True))
     # The weights are rounded to the operands' dtype, or to two halves; tensor cores truncate as they add.
     rounding = 2.0 ** -{"bfloat16": 8, "float16": 11}.get(x.dtype.name, 19) + 2.0**-24 * x.shape[-2] / 16

@@ -42,7 +42,7 @@ __forceinline__ WeightPair store_weights(WeightImage* images, int j, int half, c
 }
 
 // Computes a tile of W, and calls use(j, half, pair) for each two weights. `coefficients` is coefficients.cu.j2's, in
-// planes `plane` apart. The logits are rounded exactly as the forward's were.
+// planes `plane` apart. Unless SPLIT, the logits have the same bits as the forward's.
 template <class Use>
 __forceinline__ void compute_weights(Gram& gram, const GramTile& tile, int tokens, float factor, const float* coefficients,
                                      int64_t plane, const float* multipliers, Use use) {
@@ -68,7 +68,10 @@ __forceinline__ void compute_weights(Gram& gram, const GramTile& tile, int token
   mask_padding(d, tile);
 
   const auto term = [](float logit, float top, float mean, float slope) {
-    const float u = logit - top;
+    float u = logit - top;
+    // Split matmuls add in an order that depends on the kernel and on which token is the row, so the forward's top logit
+    // may come out a little different here. Where it has all of the attention, that difference would be the whole gradient.
+    if (SPLIT && fabsf(u) <= 4e-6f * fabsf(top)) u = 0.0f;
     return slope * (__saturatef(fast_exp2(u)) * (u - mean));
   };
   const float tops[2] = {c.tops.row(0), c.tops.row(2)}, means[2] = {c.means.row(0), c.means.row(2)};

@@ -67,6 +67,12 @@ def test_the_entropys_gradient_is_not_lost_in_rounding_where_attention_is_sharp(
     )
 
 
+def test_tokens_that_attend_only_to_themselves_get_no_gradient_whichever_kernel_ran_forward():
+    other_kernel = ops.attention_entropy.specialize(variant="portable")
+    x, lengths = 10 * torch.randn(1, 8, 82), torch.tensor([8])
+    assert not gradients(lambda x: other_kernel(x, 0.1, lengths=lengths), [x], torch.ones(1, 8))[0].any()
+
+
 def test_the_gradient_of_a_mean_worked_by_hand():
     x, mass = torch.tensor([[[2.0], [6.0], [torch.nan], [5.0]]]), torch.tensor([[3.0, 1.0, 1.0, 0.0]])
     labels = torch.tensor([[0, 0, -1, 1]])  # the first cluster's mean is 3, and the second has no mass
