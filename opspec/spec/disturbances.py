@@ -15,15 +15,16 @@ def _names(text: str) -> frozenset[str]:
 
 # The steps that round, by what the error is relative to. Any other, such as `maximum` or `floor`, is exact.
 _TO_RESULT = _names("""multiply mul rmul imul divide div truediv rtruediv itruediv reciprocal power pow rpow square
-    sqrt rsqrt cbrt exp exp2 hypot matmul mm bmm linear einsum dot softmax arctan arctan2 arcsin arccos cosh""")
+    sqrt rsqrt cbrt exp exp2 hypot linear softmax arctan arctan2 arcsin arccos cosh""")
 _TO_OPERANDS = _names("add radd iadd subtract sub rsub isub")
-_TO_RUNNING_SUM = _names("sum mean cumsum")
+_SUMS = _names("sum mean cumsum")
+_MATMULS = _names("matmul mm bmm einsum dot")
 # Kernels compute these from a sum that has a 1 in it, as `logf(1 + x)`, so a result near 0 has an absolute error.
 _TO_ONE = _names("""log log2 log10 log1p expm1 logaddexp logaddexp2 logsumexp log_softmax tanh sinh sin cos tan
     arcsinh arccosh arctanh asinh acosh atanh erf erfc ndtr expit log_expit sigmoid log_sigmoid softplus elu selu celu
     cross_entropy binary_cross_entropy_with_logits""")
 _TO_FIRST_OPERAND = _names("logistic gelu silu mish")  # x times a factor of that kind
-_ROUNDING = _TO_RESULT | _TO_OPERANDS | _TO_RUNNING_SUM | _TO_ONE | _TO_FIRST_OPERAND
+_ROUNDING = _TO_RESULT | _TO_OPERANDS | _SUMS | _MATMULS | _TO_ONE | _TO_FIRST_OPERAND
 _WRAPPING = _names("add subtract multiply matmul square power negative absolute left_shift")
 
 _POOL = 1 << 16
@@ -56,6 +57,24 @@ def _is_short(array: np.ndarray) -> bool:
     return not any((np.asarray(part, np.float64).view(np.uint64) & np.uint64(2**33 - 1)).any() for part in parts)
 
 
+def _scale(step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
+    size = np.abs(result)
+    if step.method in ("", "__call__") and step.name in _TO_OPERANDS | _TO_FIRST_OPERAND:
+        for operand in operands[: 1 if step.name in _TO_FIRST_OPERAND else 2]:
+            size = np.maximum(size, np.abs(operand, dtype=np.float64))
+    return size + (step.name in _TO_ONE)
+
+
+def _sum_scale(step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
+    """Each partial sum is rounded. Where the terms cancel, those are as large as the root of their squares."""
+    size, first = np.abs(result), operands[0] if operands else result
+    terms = max(first.shape[-1:], default=1) if step.name in _MATMULS else first.size / result.size
+    if step.again is not None:
+        squares = (x * x if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x for x in step.operands)
+        size = np.fmax(size, np.sqrt(np.abs(step.again(*squares)) / (terms if step.name == "mean" else 1)))
+    return size * max(1.0, math.sqrt(terms) / 4)
+
+
 class Rounding:
     """Adds a Gaussian error of relative size `unit` to each step that rounds, and flushes results below `least`."""
 
@@ -66,21 +85,12 @@ class Rounding:
         if step.name not in _ROUNDING or not _is_wide_float(result) or not result.size:
             return result
         operands = _numbers(step)
-        if _is_short(result) and all(map(_is_short, operands)):
+        is_sum = step.name in _SUMS | _MATMULS or (step.name == "add" and step.method in ("reduce", "accumulate"))
+        if _is_short(result) and all(_is_short(x) and not (is_sum and (x % 1).any()) for x in operands):
             return result
-        moved = result + self.unit * self._scale(step, operands, result) * gaussians(result.shape, self.rng)
+        scale = _sum_scale(step, operands, result) if is_sum else _scale(step, operands, result)
+        moved = result + self.unit * scale * gaussians(result.shape, self.rng)
         return np.where(np.isfinite(result), moved * (np.abs(moved) >= self.least), result)
-
-    def _scale(self, step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
-        size = np.abs(result)
-        if step.name in _TO_RUNNING_SUM or (step.name == "add" and step.method == "reduce"):
-            return size * max(1.0, math.sqrt(operands[0].size / result.size) / 4) if operands else size
-        if step.name in _TO_ONE:
-            return size + 1
-        if step.method == "__call__" and step.name in _TO_OPERANDS | _TO_FIRST_OPERAND:
-            for operand in operands[: 1 if step.name in _TO_FIRST_OPERAND else 2]:
-                size = np.maximum(size, np.abs(operand, dtype=np.float64))
-        return size
 
 
 class Underflow:
@@ -114,7 +124,7 @@ class Overflow:
     def _unwrapped(self, step: Step) -> np.ndarray | None:
         if step.name == "astype":
             return np.trunc(np.asarray(step.operands[0], np.float64))
-        if step.name not in _WRAPPING or step.again is None or step.method in ("at", "reduceat"):
+        if step.name not in _WRAPPING or step.again is None or step.method in ("at", "reduceat", ""):
             return None
         wide = [np.asarray(operand, np.float64) for operand in step.operands]
         return np.asarray(wide[0] * 2 ** wide[1] if step.name == "left_shift" else step.again(*wide, dtype=np.float64))

@@ -38,7 +38,7 @@ class Format:
 
     def round(self, values: Any) -> np.ndarray:
         """Return `values` in this format, rounded to nearest even. 8-bit floats saturate, as in hardware."""
-        array = np.asarray(values)
+        array = np.asanyarray(values)  # a traced reference stays traced
         if array.dtype == self.numpy:
             return array
         with np.errstate(all="ignore"):

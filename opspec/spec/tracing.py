@@ -18,11 +18,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Step:
-    """name: the function's, as NumPy or torch has it. method: a ufunc's, such as `reduce`."""
+    """name: the function's, as NumPy or torch has it. method: a ufunc's, such as `reduce`, or none."""
 
     name: str
     operands: Sequence[Any]
-    method: str = "__call__"
+    method: str = ""
     again: Callable[..., Any] | None = None  # repeats the step on other operands
 
 
@@ -53,6 +53,14 @@ def _hooked(step: Step, result: Any) -> Any:
     return result if changed is array else np.asarray(changed, array.dtype)
 
 
+def _result_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+    """A function counts as one step, unless its own steps were traced."""
+    if isinstance(result, Traced):
+        return result
+    again = None if "out" in kwargs else functools.partial(function, **kwargs)
+    return traced(_hooked(Step(getattr(function, "__name__", ""), [*map(_plain, args)], again=again), result))
+
+
 class Traced(np.ndarray):
     """`made_by` names the step that gave the array, with `1 + exp(...)` told apart."""
 
@@ -74,7 +82,7 @@ class Traced(np.ndarray):
         return result
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        return traced(super().__array_function__(function, types, args, kwargs))
+        return _result_of(function, args, kwargs, super().__array_function__(function, types, args, kwargs))
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         plain = _plain(self)
@@ -100,7 +108,7 @@ def _stand_in(value: Any) -> Any:
         return value
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return traced(_hooked(Step(getattr(value, "__name__", ""), [*map(_plain, args)]), value(*args, **kwargs)))
+        return _result_of(value, args, kwargs, value(*args, **kwargs))
 
     return call
 
@@ -141,10 +149,14 @@ def _torch_mode() -> Any:
 
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def again(*arrays: Any) -> Any:
+                tensors = (torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in arrays)
+                return as_numpy(function(*tensors, **(kwargs or {})))
+
             result = function(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor) and isinstance(array := as_numpy(result), np.ndarray):
                 name = getattr(function, "__name__", "").strip("_").removeprefix("special_")
-                if (changed := _hooked(Step(name, [*map(as_numpy, args)]), array)) is not array:
+                if (changed := _hooked(Step(name, [*map(as_numpy, args)], again=again), array)) is not array:
                     array[...] = changed
             return result
 

@@ -92,7 +92,10 @@ def _nonfinite(domain: Values, format: Format, shape: Shape, level: int, rng: np
 
 
 def _some(shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    """A mask of a few elements, many, or some whole rows."""
+    """A mask of a few elements, many, some whole rows, or one element at the edge of a tile."""
+    if (count := math.prod(shape)) and rng.random() < 0.25:
+        edges = [index for tile in (32, 128, 256) for index in (tile - 1, tile, 2 * tile) if index < count]
+        return np.arange(count).reshape(shape) == rng.choice([count - 1, *edges])
     share = rng.choice([1.5 / max(math.prod(shape), 1), 0.03, 0.3, 0.9])
     if len(shape) > 1 and rng.random() < 0.3:
         return np.broadcast_to(rng.random((*shape[:-1], 1)) < 0.4, shape)

@@ -73,6 +73,15 @@ def test_f32_arithmetic_passes(name, scale):
         assert objection(reference, kernel(x), x=x) is None
 
 
+@pytest.mark.parametrize("total", [lambda r: r.sum(1), lambda r: r @ np.ones(96), lambda r: np.einsum("ij->i", r)])
+def test_a_sum_of_rounded_terms_may_cancel(total):
+    """No small change to x moves these terms, so only the sum's own rounding can cover the error."""
+    x = f32.round(bf16.round(normal(400, 48) * np.logspace(-5, 0, 48)))
+    x = np.concatenate([x, -x[:, ::-1]], axis=1)
+    assert one_at_a_time(x).any()
+    assert objection(lambda x: total(bf16.round(x).astype("float64")), one_at_a_time(x), x=x) is None
+
+
 def test_a_large_value_widens_no_other_bound():
     x = normal(50)
     x[0] = 1e12
@@ -206,5 +215,7 @@ def test_a_reference_in_torch_gets_tensors_and_the_same_kind_of_bound():
 
     x = normal(300, scale=0.01)
     assert objection(elu, np.where(x > 0, x, np.exp(x) - ONE), library="torch", x=x) is None
+    terms = np.float32([[1, 2**-30, -1]])
+    assert objection(lambda x: x.bfloat16().double().sum(1), one_at_a_time(terms), library="torch", x=terms) is None
     assert objection(elu, x, library="torch", x=x)
     assert objection(doubled, bf16.round(2 * x), library="torch", x=bf16.round(x)) is None
