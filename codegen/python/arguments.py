@@ -123,7 +123,11 @@ class Arguments:
     def settling(self, answers: list[str]) -> list[str]:
         """The function that computes the settled values, and keeps them under the shapes and strides."""
         patterns = ", ".join(pattern for _, pattern in (*self._counts, *self._layouts))
-        ending = ["if len(settled) >= 256:", "    settled.clear()", f"settled[key] = answers = [{', '.join(answers)}]"]
+        ending = [
+            "if len(settled) >= 256:",
+            "    settled.pop(next(iter(settled)), None)",
+            f"settled[key] = answers = [{', '.join(answers)}]",
+        ]
         return [
             "def settle(key):",
             *indented([f"[{patterns}] = key", *self.printer.settling, *ending, "return answers"]),

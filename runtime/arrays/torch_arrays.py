@@ -11,7 +11,7 @@ import torch
 from opspec.codegen.python.snippets import Snippets
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays.library import Library, format_of_array, stream_handle
-from opspec.runtime.arrays.torch_seeds import TensorKey, next_key
+from opspec.runtime.arrays.torch_seeds import TensorKey, key_drawer
 from opspec.runtime.arrays.view import HOST, View
 from opspec.runtime.gpu import device as gpu
 from opspec.spec.formats import Format
@@ -61,13 +61,11 @@ class Torch(Library):
     def draw_key(self, device: int, stream: int) -> int | TensorKey:
         """A key from torch's generator. If the stream is being captured, every replay draws a new one."""
         if device != HOST and not (stream and gpu.get(device).is_capturing(stream)):
-            return next_key(device)
+            return key_drawer(device)()
         with self.on_stream(device, stream):
             return TensorKey.draw("cpu" if device == HOST else device)
 
     def fresh_seed(self, device: int, stream: int) -> tuple[int, int]:
-        if not stream and device != HOST:  # the usual case: the default stream, which cannot be captured
-            return next_key(device), 0
         try:
             key = self.draw_key(device, stream)
         except RuntimeError:  # the capture is another library's, so torch's generator cannot join it
@@ -109,6 +107,7 @@ class Torch(Library):
                 "stream_handle": stream_handle,
                 "on_stream": self.on_stream,
                 "fresh_seed": self.fresh_seed,
+                "next_key": key_drawer(device),
                 "grad_enabled": torch.is_grad_enabled,
                 "increment_versions": _increment_versions,
                 "is_freed": _is_freed,
@@ -135,7 +134,7 @@ class Torch(Library):
             allocate_strided=allocate,
             reserve=allocate.format(shape="({size},)", strides="(1,)", dtype="uint8"),
             fresh_address="{}.data_ptr()",
-            fresh_seed="fresh_seed(device, handle)",
+            fresh_seed="(fresh_seed(device, handle) if handle else (next_key(), 0))",  # stream 0 cannot be captured
             after_write="increment_versions({})",
             remember=_remember if _guards_work() else None,
             is_tracing="jit_tracing()",

@@ -1,5 +1,7 @@
 """Keys for `seed=None` that come from torch's generators, so that `manual_seed` and checkpointing repeat the draws."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,12 +24,17 @@ class TensorKey:
         return (int(self.tensor), 0) if self.tensor.is_cpu else (fresh_key(), self.tensor.data_ptr())
 
 
-def next_key(device: int) -> int:
-    """Take one step of a GPU's generator, on the host. Its offset counts in fours.
+@functools.cache
+def key_drawer(device: int) -> Callable[[], int]:
+    """Return a function that takes one step of a GPU's generator, on the host. Its offset counts in fours.
 
     The multiplier keeps the keys of nearby seeds apart, and ours from torch's own key, which is the seed.
     """
     generator = torch.cuda.default_generators[device]
-    offset = generator.get_offset() + 4
-    generator.set_offset(offset)
-    return (generator.initial_seed() + offset * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
+    get_offset, set_offset, initial_seed = generator.get_offset, generator.set_offset, generator.initial_seed
+
+    def next_key() -> int:
+        set_offset(offset := get_offset() + 4)
+        return (initial_seed() + offset * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
+
+    return next_key

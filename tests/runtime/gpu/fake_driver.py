@@ -117,6 +117,7 @@ class FakeDriver:
         """Have CPU tensors pass for a GPU's. `allocated` gets those that calls make, and `lent` those on loan."""
         import torch
 
+        from opspec.runtime.arrays import torch_arrays
         from opspec.runtime.arrays.torch_arrays import TORCH
 
         self.allocated, self.lent = [], []
@@ -138,6 +139,7 @@ class FakeDriver:
         )
         patch.setattr(TORCH, "on_stream", lambda *_: contextlib.nullcontext())
         patch.setattr(TORCH, "lend", lambda _, arrays, device, stream: self.lent.append((stream, arrays)))
-        patch.setattr(TORCH, "fresh_seed", lambda *_: (7, 1))
+        patch.setattr(TORCH, "fresh_seed", lambda *_: (7, 0))
+        patch.setattr(torch_arrays, "key_drawer", lambda _: lambda: 7)
         patch.setattr(TORCH, "snippets", snippets)
         return self

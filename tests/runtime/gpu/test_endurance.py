@@ -21,18 +21,19 @@ def test_a_million_calls_and_ten_thousand_shapes_leave_memory_flat():
         for size in sizes:
             axpy(x[:size], x[:size])
             if size % 10 == 0:
-                axpy(x[: 2 * size : 2], x[:size])  # the general path
+                axpy(x[: 2 * size : 2], x[:size])  # with a dense copy
         for _ in range(calls):
             dispatch_probability(ids, *table)
         torch.cuda.synchronize()
         gc.collect()
         return sys.getallocatedblocks(), torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
-    before, after = work(1000, range(1, 200)), work(1_000_000, range(200, 10_200))
+    # The first sizes fill the caches of layouts, which then keep their size.
+    before, after = work(1000, range(300, 3300)), work(1_000_000, range(3300, 13_300))
     assert after[0] - before[0] < 500 and after[1:] == before[1:]
 
 
-def test_distinct_shapes_leave_host_memory_flat_on_the_general_path(monkeypatch):
+def test_distinct_shapes_leave_host_memory_flat_in_the_interpreter(monkeypatch):
     monkeypatch.setenv("OPSPEC_BACKEND", "sim")
     x = torch.ones(400)
     axpy(x, x)
