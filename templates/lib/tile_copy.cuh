@@ -35,31 +35,45 @@ __forceinline__ void copy_tile_async(Stored& tile, GlobalMatrix<const Element> s
   }
 }
 
+// THREADS threads zero a SwizzledTile from row `first` on.
+template <int THREADS, class Element, int ROWS, int COLUMNS, int SWIZZLE>
+__forceinline__ void clear_rows(SwizzledTile<Element, ROWS, COLUMNS, SWIZZLE>& tile, int first, int thread) {
+#pragma unroll 1
+  for (int piece = first * (SWIZZLE / 16) + thread; piece < ROWS * SWIZZLE / 16; piece += THREADS) {
+#pragma unroll
+    for (int panel = 0; panel < tile.PANELS; ++panel) reinterpret_cast<uint4*>(tile.panels[panel])[piece] = uint4{};
+  }
+}
+
 // A warp writes 16 x COLUMNS elements of shared memory to a matrix, or with `add` adds them to it.
 template <int COLUMNS, class Stored, class Element>
 __forceinline__ void store_rows(GlobalMatrix<Element> target, TileView<Stored> source, bool add = false) {
-  const auto move = [&](auto run, uint32_t index) {
-    using Run = decltype(run);
-    constexpr int COUNT = Run::BYTES / sizeof(Element);
-    const int row = index / (COLUMNS / COUNT), column = index % (COLUMNS / COUNT) * COUNT;
-    if (!target.holds(row, column)) return;
-    run = Run::load(source.at(row, column));
-    if (add) {
-      const Run before = Run::load(target.at(row, column));
-      float sums[COUNT];
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) sums[i] = before[i] + run[i];
-      run = Run::round(sums);
-    }
-    run.store(target.at(row, column));
-  };
-  if (target.aligned) {
-#pragma unroll
-    for (uint32_t first = 0; first < COLUMNS * sizeof(Element); first += 32) move(Vector<Element, 16 / sizeof(Element)>{}, first + threadIdx.x % 32);
-  } else {
+  constexpr int RUN = 16 / sizeof(Element), PER_ROW = COLUMNS / RUN, TURNS = PER_ROW / 2;
+  using Run = Vector<Element, RUN>;
+  if (!target.aligned) {
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x % 32; i < 16 * COLUMNS; i += 32) move(Vector<Element, 1>{}, i);
+    for (uint32_t i = threadIdx.x % 32; i < 16 * COLUMNS; i += 32) {
+      const int row = i / COLUMNS, column = i % COLUMNS;
+      if (target.holds(row, column)) *target.at(row, column) = add ? Element(*target.at(row, column) + *source.at(row, column)) : *source.at(row, column);
+    }
+    return;
   }
+  const auto for_runs = [&](auto visit) {
+#pragma unroll
+    for (uint32_t turn = 0; turn < TURNS; ++turn) visit(turn, (32 * turn + threadIdx.x % 32) / PER_ROW, (32 * turn + threadIdx.x % 32) % PER_ROW * RUN);
+  };
+  Run runs[TURNS], before[TURNS];
+  for_runs([&](int turn, int row, int column) { runs[turn] = Run::load(source.at(row, column)); });
+  if (add) {
+    for_runs([&](int turn, int row, int column) { before[turn] = target.holds(row, column) ? Run::load(target.at(row, column)) : Run{}; });
+    for_runs([&](int turn, int, int) {
+      float sums[RUN];
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) sums[i] = before[turn][i] + runs[turn][i];
+      runs[turn] = Run::round(sums);
+    });
+  }
+  for_runs([&](int turn, int row, int column) { if (target.holds(row, column)) runs[turn].store(target.at(row, column)); });
 }
 
 // A warp reads a register tile straight from a matrix, or writes one. Accesses are two elements wide at most.

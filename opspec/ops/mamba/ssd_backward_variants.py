@@ -19,9 +19,9 @@ from opspec.ops.mamba.ssd_arguments import (
     rows_aligned,
 )
 from opspec.spec.arguments import Tensor
-from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
+from opspec.spec.expr import Size, ceil_div, minimum, where
 from opspec.spec.formats import bf16, f16, f32, f64, u32
-from opspec.spec.kernels import Kernel, Variant
+from opspec.spec.kernels import Kernel, TensorMap, Variant
 from opspec.spec.symbols import ARCH, SHARED_LIMIT, SM_COUNT, Param, aligned, given
 
 _GROUP_HEADS = HEADS // GROUPS
@@ -45,9 +45,15 @@ def _plain_kernels(repairs: bool) -> tuple[list[Kernel], dict[str, Tensor]]:
     needed = given("seq_idx") if repairs else True
     sequences, define = _only_if(needed, SEQUENCES), {"REPAIRS": repairs}
     kernels = [
-        _kernel("plain_heads", sequences * HEADS, 32 * minimum(HEAD_DIM, 32), min_blocks=1, define=define),
         _kernel(
-            "plain_groups", sequences * GROUPS * STATE_DIM, 32 * minimum(_GROUP_HEADS, 16), min_blocks=1, define=define
+            "plain_heads", _only_if(needed, SEQUENCES * HEADS), 32 * minimum(HEAD_DIM, 32), min_blocks=1, define=define
+        ),
+        _kernel(
+            "plain_groups",
+            _only_if(needed, SEQUENCES * GROUPS * STATE_DIM),
+            32 * minimum(_GROUP_HEADS, 16),
+            min_blocks=1,
+            define=define,
         ),
     ]
     return kernels, {
@@ -77,12 +83,8 @@ class _Tiling(NamedTuple):
         """The size of `Shared` in gradients_shared.cuh, to choose a tiling by before anything is compiled."""
         chunk, width, band = self
         tiles = 2 * chunk * width + 4 * chunk * CHANNELS + 2 * CHANNELS * width
-        floats = (
-            chunk * (chunk + band) // 2
-            + (2 * _TABLE_ROWS + 3) * chunk
-            + chunk // 16 * (chunk + CHANNELS + 1)
-            + CHANNELS
-        )
+        dscores, by_warp = chunk * (chunk + band) // 2, chunk // 16 * (chunk + CHANNELS + 2)
+        floats = dscores + by_warp + (2 * _TABLE_ROWS + 4) * chunk + 2 * CHANNELS + 2
         return ceil_div(tiles * T.size + 4 * floats, 1024) * 1024
 
 
@@ -107,47 +109,69 @@ def _splits(blocks: Size) -> Size:
     def time(splits: int) -> Size:
         return (
             ceil_div(blocks * splits, SM_COUNT) * (ceil_div(_GROUP_HEADS, splits) * _SLICES + _BLOCK_OVERHEAD)
-            + splits // 2
+            + splits // 8
         )
 
     # The least time, with its number of splits in the low digits.
-    return minimum(minimum(*(time(splits) * 32 + splits for splits in (1, 2, 3, 4, 8, 16))) % 32, _GROUP_HEADS)
+    return minimum(minimum(*(time(splits) * 64 + splits for splits in (1, 2, 3, 4, 8, 16, 32))) % 64, _GROUP_HEADS)
 
 
-def _states_kernel(tiling: _Tiling, passes: Size) -> Kernel:
-    step = minimum(tiling.chunk, 128 // T.size)
-    stage = step * (tiling.width + _BLOCK_HEADS * CHANNELS) * T.size + _BLOCK_HEADS * _TABLE_ROWS * 4 * tiling.chunk
-    stages = minimum(
-        (SHARED_LIMIT - 1024) // stage, maximum(110_000 // stage, 2), 4
-    )  # two blocks to an SM, if it has room
-    blocks = 2 * SEQUENCES * GROUPS * ceil_div(_GROUP_HEADS * _SLICES, _BLOCK_HEADS) * passes
-    define = {"STEP": step, "STAGES": stages}
-    return _kernel("states", blocks, 2 * CHANNELS * _BLOCK_HEADS, shared="Shared", min_blocks=2, define=define)
+def _tensor_maps(tokens: int, width: Size, **arrays: str) -> dict[str, TensorMap]:
+    """Boxes of so many tokens, by one panel of a TokenTile."""
+    columns = {name: minimum(width, 64) if array in ("B", "C") else 64 for name, array in arrays.items()}
+    return {
+        f"{name}_map": TensorMap(array, box=(1, tokens, 1, columns[name]), swizzle=2 * columns[name])
+        for name, array in arrays.items()
+    }
+
+
+def _gradients_kernel(tiling: _Tiling, blocks: Size, splits: Size, maps: dict[str, TensorMap]) -> Kernel:
+    return _kernel(
+        "gradients", blocks, 2 * tiling.chunk, shared="Shared", min_blocks=1, define={"SPLITS": splits}, maps=maps
+    )
+
+
+def _main_kernels(tiling: _Tiling, slots: Size, splits: Size, wgmma: bool) -> list[Kernel]:
+    """The kernel that makes the states, and the one that makes the chunks' gradients from them."""
+    jobs = 2 * SEQUENCES * GROUPS * ceil_div(_GROUP_HEADS * _SLICES, _BLOCK_HEADS) * ceil_div(STATE_DIM, tiling.width)
+    blocks = slots * GROUPS * splits
+    if not wgmma:
+        room: dict[str, Size] = {"SHARED_ROOM": SHARED_LIMIT}
+        states = _kernel("states_mma", jobs, 2 * CHANNELS * _BLOCK_HEADS, shared="Stages", min_blocks=2, define=room)
+        return [states, _gradients_kernel(tiling, blocks, splits, {})]
+    kernels = []
+    for dy, applies in (("grad_y", ~given("z")), ("grad_ungated", given("z"))):  # a tensor map is over one array
+        inputs = {"x": "x", "dy": dy, "b": "B", "c": "C"}
+        steps, chunks = _tensor_maps(64, tiling.width, **inputs), _tensor_maps(128, tiling.width, **inputs, dx="grad_x")
+        kernels += [
+            _kernel(
+                "states_hopper",
+                _only_if(applies, jobs),
+                128 * _BLOCK_HEADS + 32,
+                shared="Shared",
+                min_blocks=3 - _BLOCK_HEADS,
+                maps=steps,
+            ),
+            _gradients_kernel(tiling, _only_if(applies, blocks), splits, chunks),
+        ]
+    return kernels
 
 
 def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     chunk, width, _ = tiling
     slots = where(PACKED, LENGTH // chunk + SEQUENCES, BATCH * ceil_div(LENGTH, chunk))
-    passes, splits, shared = ceil_div(STATE_DIM, width), _splits(slots * GROUPS), tiling.gradients_bytes
-    gated_runs = _only_if(given("z"), BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8))
-    group_elements = _only_if(splits > 1, BATCH * LENGTH * GROUPS * STATE_DIM)
+    splits = _splits(slots * GROUPS)
+    gate_blocks = ceil_div(BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8), 256)
+    sum_blocks = ceil_div(BATCH * LENGTH * GROUPS * STATE_DIM, 256)
     (repairs, repair_scratch), (closing, closing_scratch) = _plain_kernels(repairs=True), _closing_kernels(slots)
     kernels = [
         _kernel("steps", ceil_div(slots * HEADS, 8), 256),
-        _kernel("gate", ceil_div(gated_runs, 256), 256),
-        _states_kernel(tiling, passes),
-        _kernel(
-            "gradients",
-            slots * GROUPS * splits,
-            2 * chunk,
-            shared="Shared",
-            min_blocks=1,
-            define={"SPLITS": splits},
-        ),
-        _kernel("group_sums", (ceil_div(group_elements, 256), 2), 256, define={"SPLITS": splits}),
-        _kernel("step_gradients", ceil_div(slots * HEADS, 8), 256),
+        _kernel("gate", _only_if(given("z"), gate_blocks), 256),
+        *_main_kernels(tiling, slots, splits, wgmma),
+        _kernel("group_sums", (_only_if(splits > 1, sum_blocks), 2), 256, define={"SPLITS": splits}),
+        _kernel("step_gradients", slots * ceil_div(HEADS, 16), 512),
     ]
-    states = Tensor(T, slots, HEADS, _SLICES, passes, CHANNELS, width)
+    states = Tensor(T, slots, HEADS, _SLICES, ceil_div(STATE_DIM, width), CHANNELS, width)
     scratch = {
         "tables": Tensor(f32, slots, HEADS, _TABLE_ROWS, chunk),
         "grad_ungated": Tensor(T, _only_if(given("z"), BATCH), *X_SHAPE[1:]),
@@ -160,7 +184,7 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     return Variant(
         name,
         [*kernels, *repairs, *closing],
-        when=when & (STATE_DIM <= 256) & (shared <= SHARED_LIMIT),
+        when=when & (STATE_DIM <= 256) & (tiling.gradients_bytes <= SHARED_LIMIT),
         scratch=scratch | repair_scratch | closing_scratch,
         define=sizes | {"WGMMA": wgmma, "ALIGNED": wgmma or _ALIGNED},
     )
@@ -174,7 +198,10 @@ def _portable() -> Variant:
 
 VARIANTS = [
     _chunked(
-        "hopper", _tiling(128, 128, 64), wgmma=True, when=(ARCH == 90) & T.among(bf16, f16) & (HEAD_DIM > 32) & _ALIGNED
+        "hopper",
+        _tiling(128, 128, 64),
+        wgmma=True,
+        when=(ARCH == 90) & T.among(bf16, f16) & (HEAD_DIM > 32) & _ALIGNED & (BATCH * LENGTH > 0),
     ),
     _chunked("mma", _largest_tiling_that_fits(), wgmma=False, when=(ARCH >= 80) | T.among(f16)),
     _portable(),

@@ -135,8 +135,8 @@ __forceinline__ void clear_past_end(Shared& shared, const BlockWork& work, uint3
   const int tokens = work.length - chunk * CHUNK;
   if (!PACKED || tokens >= CHUNK) return;
   shared.slice_loads.wait(chunk);
-  clear_rows(shared.stage(chunk).b, tokens);
-  for (int member = 0; member < work.members; ++member) clear_rows(shared.stage(chunk).x[member], tokens);
+  clear_rows<128>(shared.stage(chunk).b, tokens, threadIdx.x % 128);
+  for (int member = 0; member < work.members; ++member) clear_rows<128>(shared.stage(chunk).x[member], tokens, threadIdx.x % 128);
   fence_proxy_async();
 }
 

@@ -66,12 +66,3 @@ struct BlockWork {
       if (member < members) visit(member);
   }
 };
-
-// A warpgroup zeroes a tile from row `first` on.
-template <class Stored> __forceinline__ void clear_rows(Stored& tile, int first) {
-#pragma unroll 1
-  for (int piece = first * 8 + threadIdx.x % 128; piece < CHUNK * 8; piece += 128) {
-#pragma unroll
-    for (int panel = 0; panel < tile.PANELS; ++panel) reinterpret_cast<uint4*>(tile.panels[panel])[piece] = uint4{};
-  }
-}

@@ -52,6 +52,15 @@ struct alignas(16) StepTable {
   __forceinline__ float between(int from, int to) const {
     return cumulative[to] - cumulative[from]{{ " + (residue[to] - residue[from])" if T == "f32" else "" }};
   }
+
+  // The decays from the 16 tokens at `from`, as rows, to the COLUMNS tokens at `to`. They are not masked.
+  template <int COLUMNS> __forceinline__ Tile<COLUMNS> decays(int from, int to) const {
+    if (sizeof(T) == 4) return Tile<COLUMNS>::of([&](Place p) { return fast_exp2(between(from + p.row, to + p.column)); });
+    const auto start = RowVector::load(cumulative + from);
+    const auto end = ColumnVector<COLUMNS>::load(cumulative + to);
+    return Tile<COLUMNS>::of([&](Place p) { return fast_exp2(end[p] - start[p]); });
+  }
+
   __forceinline__ float carry(int token) const { return fast_exp2(cumulative[token]); }
   __forceinline__ float remain(int token) const { return fast_exp2(between(token, CHUNK - 1)); }
 };

@@ -1,3 +1,4 @@
+{% include "lib/mbarrier.cuh" %}
 {% include "mamba/ssd_backward/chunk.cuh" %}
 {% include "mamba/ssd_backward/matmul.cuh" %}
 // The shared memory of gradients.cu.j2.
@@ -7,7 +8,7 @@ constexpr int WARPS = CHUNK / 16, THREADS = 32 * WARPS;
 // A matrix over pairs of tokens [j][i] is worked on PIECE columns at a time. A warp skips the pieces that lie wholly
 // below the diagonal for its BAND of rows.
 constexpr int PIECE = 32, BAND = Mma::ROWS > PIECE ? Mma::ROWS : PIECE;
-__forceinline__ constexpr int band_start(int token) { return token / BAND * BAND; }
+__forceinline__ constexpr int band_start(uint32_t token) { return token / BAND * BAND; }
 __forceinline__ constexpr int band_end(int token) { return band_start(token) + BAND; }
 
 // The last LOADERS threads have the fewest pieces, so they also do what is left: the loads, <G, H>, and the sums over warps.
@@ -15,8 +16,8 @@ constexpr int LOADERS = CHUNK < 64 ? THREADS : THREADS / 2;
 __forceinline__ constexpr bool is_loader(int row) { return 2 * row >= THREADS - LOADERS; }
 
 // How many of the warps' pieces lie left of a column that starts a piece.
-__forceinline__ constexpr int pieces_before(int column) {
-  const int bands = column / BAND;
+__forceinline__ constexpr uint32_t pieces_before(uint32_t column) {
+  const uint32_t bands = column / BAND;
   return (bands * (bands + 1) / 2 * BAND + column % BAND * (bands + 1)) / PIECE * (BAND / 16);
 }
 
@@ -28,13 +29,22 @@ struct ScoreGradients {
     for (uint32_t i = threadIdx.x; i < sizeof(pieces) / 16; i += THREADS) reinterpret_cast<float4*>(pieces)[i] = float4{};
   }
 
-  __forceinline__ void add(int row, int column, const Tile<PIECE>& terms) {
+  // This thread's elements of the piece at a row and a column.
+  __forceinline__ Tile<PIECE> load(uint32_t row, uint32_t column) const {
+    Tile<PIECE> piece;
 #pragma unroll
     for (int i = 0; i < PIECE / 8; ++i) {
-      float4& own = pieces[pieces_before(column) + row / 16][i][threadIdx.x % 32];
-      const float4 sum = own;
-      const float* more = terms.values + 4 * i;
-      own = make_float4(sum.x + more[0], sum.y + more[1], sum.z + more[2], sum.w + more[3]);
+      const float4 four = pieces[pieces_before(column) + row / 16][i][threadIdx.x % 32];
+      piece.values[4 * i] = four.x, piece.values[4 * i + 1] = four.y, piece.values[4 * i + 2] = four.z, piece.values[4 * i + 3] = four.w;
+    }
+    return piece;
+  }
+
+  __forceinline__ void store(uint32_t row, uint32_t column, const Tile<PIECE>& piece) {
+#pragma unroll
+    for (int i = 0; i < PIECE / 8; ++i) {
+      const float* four = piece.values + 4 * i;
+      pieces[pieces_before(column) + row / 16][i][threadIdx.x % 32] = make_float4(four[0], four[1], four[2], four[3]);
     }
   }
 
@@ -50,7 +60,6 @@ struct SliceSums {
   StepTerms rows;
   float pairs[WARPS][CHUNK];     // pair[j][i], summed over the warp's j
   float skips[WARPS][CHANNELS];  // x * dy, summed over the warp's tokens
-  float overlaps[WARPS];         // shares of carry[last] <G, H>
 };
 
 struct Stage { TokenTile<CHUNK, CHANNELS> x, dy; };
@@ -62,7 +71,10 @@ struct Shared {
   ScoreGradients dscores;
   StepTable tables[2];
   SliceSums sums;
-  float skip[CHANNELS];  // D
+  float skips[2][CHANNELS];  // D
+  float own_scores[CHUNK];   // B . C of each token
+  float overlaps[2][WARPS];  // the loaders' shares of carry[last] <G, H>
+  Mbarrier landed;           // for TMA
 };
 
 // The block's Shared, at an address that ptxas takes to be the same in all lanes but to depend on a loop's counter. It

@@ -1,3 +1,4 @@
+{% include "lib/tile_mma.cuh" %}
 {% include "mamba/ssd_backward/gradients_shared.cuh" %}
 // One warp's 16 tokens of one slice: the formulas of chunk.cuh, in the order in which gradients.cu.j2 calls them.
 //
@@ -14,12 +15,14 @@ struct SliceWork {
   Shared& shared;
   Stage& stage;
   const StepTable& table;
+  const float* skip;
+  float* overlaps;
   int row;                             // the warp's first token
   RowVector direct{}, earlier{}, later{};  // this lane's shares of StepTerms
-  float overlap = 0.0f;
 
   __forceinline__ SliceWork(uint32_t slice, int row)
-      : shared(shared_within_loop(slice)), stage(shared.stages[slice % 2]), table(shared.tables[slice % 2]), row(row) {}
+      : shared(shared_within_loop(slice)), stage(shared.stages[slice % 2]), table(shared.tables[slice % 2]), skip(shared.skips[slice % 2]),
+        overlaps(shared.overlaps[slice % 2]), row(row) {}
 
   using Rows = Operand<T, CHANNELS>;
   __forceinline__ RowVector steps() const { return RowVector::load(table.step + row); }
@@ -31,7 +34,6 @@ struct SliceWork {
     const auto carry = RowVector::of([&](Place p) { return table.carry(row + p.row); });
     const auto dy = Rows::load(tile_view(stage.dy, row));
     Mma::start(sums.dC, Rows::of([&](Place p) { return dy[p] * carry[p]; }), tile_view(shared.h));
-    if (is_loader(row)) overlap = table.carry(CHUNK - 1) * states_overlap();
     Mma::wait(y, sums.dC);
 
     for_places<CHANNELS>([&](Place p) { earlier[p] = fmaf(y[p], dy[p], earlier[p]); });
@@ -55,42 +57,72 @@ struct SliceWork {
     return u;
   }
 
-  // The terms between a token j of this warp and the later tokens i of the chunk.
+  // The term with both, which the loaders share: <G, H> is the trace of G H^T.
+  __forceinline__ void from_both_states() {
+    constexpr int BLOCKS = CHANNELS / 16 * WIDTH / 16, LOADER_WARPS = LOADERS / 32;
+    Tile<16> products[2] = {};
+#pragma unroll
+    for (int first = 0; first < BLOCKS; first += LOADER_WARPS) {
+      const uint32_t block = first + uint32_t(row) / 16 % LOADER_WARPS;
+      if (BLOCKS % LOADER_WARPS && block >= BLOCKS) break;
+      const auto load = [&](StateTile& tile) { return Operand<T, 16>::load(tile_view(tile, block % (CHANNELS / 16) * 16, block / (CHANNELS / 16) * 16)); };
+      WarpMma::add_product(products[first / LOADER_WARPS % 2], load(shared.g), load(shared.h));
+    }
+    float overlap = 0.0f;
+    for_places<16>([&](Place p) { overlap += p.row == p.column ? products[0][p] + products[1][p] : 0.0f; });
+    overlap = warp_sum(overlap) * table.carry(CHUNK - 1);
+    if (threadIdx.x % 32 == 0) overlaps[row / 16] = overlap;
+    Mma::fence_shared();  // before TMA fills the tiles again
+  }
+
+  // The terms between a token j of this warp and the later tokens i of the chunk. The matmuls of each piece run while the
+  // sums of the one before are stored.
   __forceinline__ void from_later_tokens(Tile<CHANNELS>& u) {
     const auto step = steps();
     RowVector outgoing{};  // pair[j][i] / step[j], summed over i
-#pragma unroll 1
-    for (int first = band_start(row); first < CHUNK; first += PIECE) {
-      Tile<PIECE> scores, dscores;
+    Tile<PIECE> scores, dots, decay;
+    const auto start_piece = [&](int first) {
       Mma::start<WIDTH>(scores, tile_view(shared.b, row), tile_view(shared.c, first).transposed(), false);
-      Mma::start<CHANNELS>(dscores, tile_view(stage.x, row), tile_view(stage.dy, first).transposed(), false);
-      auto decay = Tile<PIECE>::of([&](Place p) { return fast_exp2(table.between(row + p.row, first + p.column)); });
+      Mma::start<CHANNELS>(dots, tile_view(stage.x, row), tile_view(stage.dy, first).transposed(), false);
+    };
+    const auto find_decay = [&](int first) {
+      decay = table.decays<PIECE>(row, first);
       decay.keep_upper(row - first + 1);
-      Mma::wait(scores, dscores, u);
-
+    };
+    const auto finish_piece = [&](int first, bool more) {
+      Tile<PIECE> dscores = shared.dscores.load(row, first);
       ColumnVector<PIECE> incoming{};  // pair[j][i], summed over j
-      for_places<PIECE>([&](Place p) {
-        scores[p] *= decay[p];
-        const float pair = scores[p] * dscores[p];
+      const auto masked = Operand<T, PIECE>::of([&](Place p) {
+        const float weighted = dots[p] * decay[p], pair = weighted * scores[p];
         outgoing[p] += pair;
         incoming[p] = fmaf(pair, step[p], incoming[p]);
-        dscores[p] *= decay[p] * step[p];
+        dscores[p] = fmaf(weighted, step[p], dscores[p]);
+        return scores[p] * decay[p];
       });
-      Mma::start(u, Operand<T, PIECE>::round(scores), tile_view(stage.dy, first));
-      shared.dscores.add(row, first, dscores);
+      shared.dscores.store(row, first, dscores);
+      Mma::start(u, masked, tile_view(stage.dy, first));
+      if (more) start_piece(first + PIECE);
       incoming.store_sums(shared.sums.pairs[row / 16] + first);
-      Mma::wait(u);
-    }
+      if (more) find_decay(first + PIECE), Mma::wait(u, scores, dots);
+      else Mma::wait(u);
+    };
+
+    start_piece(band_start(row)), find_decay(band_start(row)), Mma::wait(scores, dots);
+#pragma unroll 1
+    for (int first = band_start(row); first < CHUNK - PIECE; first += PIECE) finish_piece(first, true);
+    finish_piece(CHUNK - PIECE, false);
     // Summed from token k on, incoming - outgoing leaves the pairs with j < k <= i.
     for_rows([&](Place p) { direct[p] += outgoing[p], earlier[p] -= outgoing[p] * step[p]; });
   }
 
   // Adds each token's own term, leaves dx in place of the warp's rows of x, and leaves its SliceSums.
-  // `own_scores` is B . C of each token.
-  __forceinline__ void finish(const Tile<CHANNELS>& u, GroupSums& sums, const RowVector& own_scores) {
-    const auto step = steps();
+  __forceinline__ void finish(const Tile<CHANNELS>& u, GroupSums& sums) {
+    const auto step = steps(), own_scores = RowVector::load(shared.own_scores + row);
     const auto x = Rows::load(tile_view(stage.x, row)), dy = Rows::load(tile_view(stage.dy, row));
-    const auto dx = Rows::of([&](Place p) { return fmaf(step[p], fmaf(own_scores[p], dy[p], u[p]), {{ "shared.skip[p.column] * dy[p]" if has_D else "0.0f" }}); });
+{% if has_D %}
+    const auto D = ColumnVector<CHANNELS>::load(skip);
+{% endif %}
+    const auto dx = Rows::of([&](Place p) { return fmaf(step[p], fmaf(own_scores[p], dy[p], u[p]), {{ "D[p] * dy[p]" if has_D else "0.0f" }}); });
     Mma::sync();  // the other warps' matmuls have read x
     dx.store(tile_view(stage.x, row));
 
@@ -102,14 +134,11 @@ struct SliceWork {
     direct.summed().store(shared.sums.rows.direct + row);
     earlier.summed().store(shared.sums.rows.earlier + row);
     later.summed().store(shared.sums.rows.later + row);
-    overlap = warp_sum(overlap);
-    if (threadIdx.x % 32 == 0) shared.sums.overlaps[row / 16] = overlap;
     __syncwarp();
   }
 
   // Adds what the chunk's own tokens give to y, as the forward does. Only the gate's gradient needs y.
-  // skip(channel) is D.
-  template <class Skip> __forceinline__ void complete_output(Tile<CHANNELS>& y, Skip skip) {
+  __forceinline__ void complete_output(Tile<CHANNELS>& y) {
 #pragma unroll 1
     for (int first = 0; first < band_end(row); first += PIECE) {
       Tile<PIECE> masked;
@@ -122,47 +151,32 @@ struct SliceWork {
     }
 {% if has_D %}
     const auto x = Rows::load(tile_view(stage.x, row));
-    for_places<CHANNELS>([&](Place p) { y[p] = fmaf(skip(p.column), x[p], y[p]); });
+    for_places<CHANNELS>([&](Place p) { y[p] = fmaf(skip[p.column], x[p], y[p]); });
 {% endif %}
-  }
-
-  // This thread's share of <G, H>.
-  __forceinline__ float states_overlap() const {
-    constexpr int RUN = 16 / sizeof(T), COUNT = CHANNELS * WIDTH;
-    float sum = 0.0f;
-#pragma unroll
-    for (int first = 0; first < COUNT; first += LOADERS * RUN) {
-      const int at = first + threadIdx.x % LOADERS * RUN;
-      if (COUNT % (LOADERS * RUN) && at >= COUNT) break;
-      const auto g = Vector<T, RUN>::load(shared.g.at(0, 0) + at), h = Vector<T, RUN>::load(shared.h.at(0, 0) + at);
-#pragma unroll
-      for (int i = 0; i < RUN; ++i) sum = fmaf(g[i], h[i], sum);
-    }
-    return sum;
   }
 };
 
 // B . C for each of a warp's tokens.
-__forceinline__ RowVector own_token_scores(Shared& shared, int row) {
+__forceinline__ void find_own_scores(Shared& shared, int row) {
   RowVector scores{};
 #pragma unroll 1
   for (int column = 0; column < WIDTH; column += 16) {
     const auto b = Operand<T, 16>::load(tile_view(shared.b, row, column)), c = Operand<T, 16>::load(tile_view(shared.c, row, column));
     for_places<16>([&](Place p) { scores[p] = fmaf(b[p], c[p], scores[p]); });
   }
-  return scores.summed();
+  scores.summed().store(shared.own_scores + row);
 }
 
 // Adds up a slice's SliceSums over the warps, into its head's StepTerms and its channels' part of grad_D.
 // The last warps do it, since they have the fewest pieces.
-__forceinline__ void publish(const SliceSums& sums, StepTerms& terms, bool add, float* skips, int channels) {
+__forceinline__ void publish(const SliceSums& sums, const float* overlaps, StepTerms& terms, bool add, float* skips, int channels) {
   const int token = THREADS - 1 - threadIdx.x;
   if (token >= CHUNK) return;
   float direct = sums.rows.direct[token], earlier = sums.rows.earlier[token], later = sums.rows.later[token];
 #pragma unroll
   for (int warp = 0; warp < WARPS; ++warp) {
     if (16 * warp < band_end(token)) earlier += sums.pairs[warp][token];
-    if (token == CHUNK - 1) earlier += sums.overlaps[warp];
+    if (token == CHUNK - 1 && is_loader(16 * warp)) earlier += overlaps[warp];
   }
   if (add) direct += terms.direct[token], earlier += terms.earlier[token], later += terms.later[token];
   terms.direct[token] = direct, terms.earlier[token] = earlier, terms.later[token] = later;
@@ -181,13 +195,23 @@ __forceinline__ void add_score_gradients(GroupSums& sums, Shared& shared, int ro
   if (threadIdx.x % 4 == 0) for_rows([&](Place p) { shared.dscores.at(row + p.row, row + p.row) = own[p]; });
   __syncthreads();
 #pragma unroll 1
-  for (int first = band_start(row); first < CHUNK; first += 16) {
-    Mma::start(sums.dB, Operand<T, 16>::of([&](Place p) { return shared.dscores.at(row + p.row, first + p.column); }), tile_view(shared.c, first));
+  for (int first = band_start(row); first < CHUNK; first += PIECE) {
+    Mma::start(sums.dB, Operand<T, PIECE>::round(shared.dscores.load(row, first)), tile_view(shared.c, first));
     Mma::wait(sums.dB);
   }
 #pragma unroll 1
-  for (int first = 0; first < band_end(row); first += 16) {
-    Mma::start(sums.dC, Operand<T, 16>::of([&](Place p) { return shared.dscores.at(first + p.column, row + p.row); }), tile_view(shared.b, first));
+  for (int first = 0; first < band_end(row); first += PIECE) {
+    Mma::start(sums.dC, Operand<T, PIECE>::of([&](Place p) { return shared.dscores.at(first + p.column, row + p.row); }), tile_view(shared.b, first));
     Mma::wait(sums.dC);
   }
+}
+
+// Stores a warp's rows of dB and dC, by way of the tiles of B and C. The whole block calls it.
+__forceinline__ void store_group_sums(GlobalMatrix<T> grad_B, GlobalMatrix<T> grad_C, const GroupSums& sums, Shared& shared, int row) {
+  __syncthreads();
+  Operand<T, WIDTH>::round(sums.dB).store(tile_view(shared.b, row));
+  Operand<T, WIDTH>::round(sums.dC).store(tile_view(shared.c, row));
+  __syncwarp();
+  store_rows<WIDTH>(grad_B, tile_view(shared.b, row));
+  store_rows<WIDTH>(grad_C, tile_view(shared.c, row));
 }
