@@ -4,7 +4,7 @@
 
 The model reads the text. Every position's query then attends under a causal mask, in every layer and head, to the cache
 as it is and as each codec gives it back. This needs torch, transformers and matplotlib. Without a GPU it runs on the
-simulator, where --max-tokens 16 keeps it to minutes.
+simulator, which is practical only with --max-tokens 16 or so.
 """
 
 import argparse
