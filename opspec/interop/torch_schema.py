@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspec.codegen.lowering.choices import Choices
 from opspec.codegen.python.launcher import define
@@ -68,6 +67,8 @@ def _stays_symbolic(kind: Argument, items: tuple[Any, ...]) -> bool:
     """
     if not any(isinstance(item, torch.SymInt) for item in items):
         return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it imports SymPy, which eager calls do without
+
     is_unsigned = isinstance(kind, Seed) or (isinstance(kind, Scalar) and u64 in formats_of(kind.dtype))
     return not is_unsigned or torch.compiler.is_exporting() or not any(guard_or_false(n >= 2**63) for n in items)
 

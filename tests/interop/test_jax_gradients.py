@@ -130,9 +130,9 @@ def on_four_devices():
         for shard in y.addressable_shards:
             assert np.array_equal(shard.data, np.asarray(y)[shard.index])
 
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
-        x, w, bias = normal((4, 3), 3, 3)
-        assert_same_gradients(loss(wave), loss(formula), [jax.device_put(x, P("data")), w, bias])
+    jax.sharding.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,)))
+    x, w, bias = normal((4, 3), 3, 3)
+    assert_same_gradients(loss(wave), loss(formula), [jax.device_put(x, P("data")), w, bias])
 
 
 def test_gradients_and_draws_are_right_on_sharded_arrays():
