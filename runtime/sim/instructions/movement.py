@@ -105,6 +105,8 @@ def _load(op: Decoder) -> Step:
         spans = locate(c, site, space, base(c), size, "read", offset)
         parts = []
         for span in spans:
+            if order and span.region.start >> SEGMENT_BITS == PARAM:  # on a GPU, an illegal address
+                raise c.fault(0, "operand", f"a {order} load cannot read {span.region.name}: read a copy of it")
             lenient = span.region.owner != "grid" and not order
             if lenient and (missing := span.unwritten_bytes()) is not None:
                 note_read(span, keys, missing, hoisted=len(base(c).values) == 1)

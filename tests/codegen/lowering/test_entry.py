@@ -229,6 +229,13 @@ def test_a_fault_and_coverage_name_the_files_own_lines(copied, monkeypatch):
         Operation(find([target])[0]._declaration)(X)
 
 
+def test_a_volatile_member_of_a_grid_constant_is_a_fault_as_on_a_gpu(monkeypatch):
+    monkeypatch.setenv("OPSPEC_BACKEND", "sim")
+    source = TRIPLE.replace("Pair pair", "const __grid_constant__ Pair pair").replace("3 *", "pair.few[0] *")
+    with pytest.raises(KernelFault, match="cu:3: a volatile load cannot read kernel parameter 3"):
+        declared(source=source)(X)
+
+
 def test_an_edit_takes_effect_on_reload_for_every_specialisation(copied):
     (edited,) = find([f"{copied / 'ops.py'}:scale"])
     pinned, file = edited.specialize(BLOCK_DIM=64), copied / "kernels.cu"
