@@ -16,6 +16,7 @@ from opspec.runtime.store.building import Kernels
 from opspec.testing.targets import find, library
 from tests.codegen.c import calling
 from tests.commands import ROOT, build
+from tests.samples.existing.ops import report
 from tests.samples.launching import column_major, subtract_total, swap_blocks, two_passes
 from tests.samples.ops import histogram, reverse, update
 
@@ -92,3 +93,14 @@ def test_launch_attributes_and_declared_strides_work_from_c(tmp_path):
         out[...] = 0
         run_in_c(c_library, device, check_call(op._declaration, {"x": array}, out))
         assert (out == op.reference(array)).all()
+
+
+def test_a_function_of_the_users_gets_its_struct_and_converted_scalars_from_c(tmp_path):
+    device, x, out = gpu.get(0), np.arange(1, 6, dtype="f4"), np.zeros(15)
+    narrowed = ("--set", "on=1", "--set", "absent=0")
+    build("tests.samples.existing.ops:report", "--arch", device.arch, *narrowed, "--emit", "c", out=tmp_path)
+    arguments = {"x": x, "wide": 0.1, "narrow": 9, "pair": (1.5, 2.5), "absent": None, "on": True}
+    run_in_c(
+        calling.load(tmp_path / "opspec.c", *calling.STRICT), device, check_call(report._declaration, arguments, out)
+    )
+    assert (out == report.reference(x)).all()
