@@ -54,6 +54,20 @@ template <class Element, int COUNT> struct Vector {
       if (i < count) Vector<Element, 1>{words[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD)}.store(target + i);
   }
 
+  // As load_first and store_first, but as quick as load and store where the vector is whole and happens to be aligned.
+  static __forceinline__ Vector load_unaligned(const Element* source, int count = COUNT) {
+    return count == COUNT && is_aligned(source) ? load(source) : load_first(source, count);
+  }
+
+  __forceinline__ void store_unaligned(Element* target, int count = COUNT) const {
+    if (count == COUNT && is_aligned(target)) store(target);
+    else store_first(target, count);
+  }
+
+  static __forceinline__ bool is_aligned(const Element* address) {
+    return reinterpret_cast<uintptr_t>(address) % (BYTES < 16 ? BYTES : 16) == 0;
+  }
+
   // Element i as a float. Keep i constant, or the vector goes to local memory.
   __forceinline__ float operator[](int i) const {
     if constexpr (PER_WORD == 1) {

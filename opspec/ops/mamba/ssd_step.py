@@ -47,6 +47,7 @@ BC = DType("BC", T, f32)
         HEAD_STATE_DIM,
         STATE.size,
         most_rows=4,
+        pdl=True,
         HEADS_PER_GROUP=HEADS // GROUPS,
     ),
     requires=[

@@ -4,7 +4,7 @@ from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, where
 from opspec.spec.formats import bf16, f16, f32
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import SM_COUNT, Dim, DType, Param, aligned
+from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Param, aligned
 
 BATCH = Dim("BATCH", fuzz_max=3)
 T = DType("T", f32, bf16, f16)
@@ -14,19 +14,30 @@ TOO_MANY_ROWS = "One step takes at most 2**31 channels over the whole batch: spl
 
 
 def step_variants(
-    template: str, items: Size, height: Dim, columns: Dim, size: Size, most_rows: Size | None = None, **define: Size
+    template: str,
+    items: Size,
+    height: Dim,
+    columns: Dim,
+    size: Size,
+    most_rows: Size | None = None,
+    pdl: bool = False,
+    **define: Size,
 ) -> list[Variant]:
     """For `items` states of `height` rows, whose values have `size` bytes. A group of lanes takes a row of one.
 
     With `most_rows` it takes that many, which then share their step, unless single rows would not fill the GPU.
+    With `pdl`, states that are small and few enough to wait in L2 each get one more block, which prefetches it.
     """
+    state_bytes = height * columns * size
+    prefetchers = where((ARCH >= 90) & (items <= 4 * SM_COUNT) & (items * state_bytes <= 2**24), items, 0) if pdl else 0
 
     def variant(name: str, width: Size, rows: Size, when: Size, prefer: Size = True) -> Variant:
         lanes: Size = 32
         for fewer in (16, 8, 4, 2, 1):
             lanes = where(columns <= fewer * width, fewer, lanes)
-        kernel = Kernel(template, grid=ceil_div(items * ceil_div(height, rows) * lanes, BLOCK_DIM), block=BLOCK_DIM)
-        sizes = {"WIDTH": width, "LANES": lanes, "ROWS": rows, **define}
+        blocks = ceil_div(items * ceil_div(height, rows) * lanes, BLOCK_DIM)
+        kernel = Kernel(template, grid=prefetchers + blocks, block=BLOCK_DIM, pdl=pdl)
+        sizes = {"WIDTH": width, "LANES": lanes, "ROWS": rows, "PREFETCHERS": prefetchers, **define}
         return Variant(name, [kernel], when=when, prefer=prefer, define=sizes)
 
     width, whole_vectors = 16 // size, (columns * size % 16 == 0) & aligned("state", 16)

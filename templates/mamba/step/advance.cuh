@@ -6,14 +6,6 @@
 // What a token does to one row: h = decay * h + drive * B.
 struct RowUpdate { float decay, drive; };
 
-// B and C are slices of a projection, so they may lie anywhere.
-template <class Element> __forceinline__ Vector<Element, WIDTH> load_columns(const Element* source) {
-  using Columns = Vector<Element, WIDTH>;
-  constexpr int ALIGNMENT = Columns::BYTES < 16 ? Columns::BYTES : 16;
-  const bool aligned = reinterpret_cast<uintptr_t>(source) % ALIGNMENT == 0;
-  return aligned ? Columns::load(source) : Columns::load_first(source, WIDTH);
-}
-
 // Updates the first `rows` rows, and gives every lane each row's C . h. `update(row)` is called once the state's loads
 // are under way, so that its own loads wait alongside them. The whole warp must call this.
 template <class Stored, class Element, class Update>
@@ -30,7 +22,8 @@ __forceinline__ void advance(Stored* state, int64_t row_stride, int rows, const 
     RowUpdate updates[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) updates[row] = update(min(row, rows - 1));
-    const Vector<Element, WIDTH> b = load_columns(B + n), c = load_columns(C + n);
+    using Columns = Vector<Element, WIDTH>;  // B and C are slices of a projection, so they may lie anywhere
+    const Columns b = Columns::load_unaligned(B + n), c = Columns::load_unaligned(C + n);
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       float next[WIDTH];
@@ -77,8 +70,8 @@ template <class Skip> struct Results {
 // Which piece of which item this thread's lanes take, when each item is `pieces` pieces of ROWS rows.
 struct Place {
   uint32_t item, piece;
-  __forceinline__ Place(uint32_t pieces) {
-    const uint32_t lane_group = blockIdx.x * (BLOCK_DIM / LANES) + threadIdx.x / LANES;
+  __forceinline__ Place(uint32_t pieces, uint32_t block = blockIdx.x) {
+    const uint32_t lane_group = block * (BLOCK_DIM / LANES) + threadIdx.x / LANES;
     item = lane_group / pieces, piece = lane_group % pieces;
   }
 };
