@@ -11,14 +11,17 @@ class Former:
 
     now: today's name. arguments: today's name for each argument that was renamed.
     split_dtypes: each DType that it has gained, with the one that those arrays had until then.
+    freed_dtypes: each DType that it has gained for arrays whose dtype was fixed, with that dtype.
     """
 
     now: str
     arguments: Mapping[str, str] = field(default_factory=dict)
     split_dtypes: Mapping[str, str] = field(default_factory=dict)
+    freed_dtypes: Mapping[str, str] = field(default_factory=dict)
 
 
 FORMER = {
+    "ssd_scan": Former("ssd_scan", freed_dtypes={"STATE": "f32"}),
     "ssd_step": Former("ssd_step", split_dtypes={"BC": "T"}),
     "scaled_dots": Former("unchecked_logits", split_dtypes={"Q": "F"}),
     "normalised_exponentials": Former("unchecked_softmax"),
@@ -36,8 +39,9 @@ def current_name(name: str) -> str:
 
 def current_choices(name: str, choices: Mapping[str, Any]) -> dict[str, Any]:
     """The choices of a stored call of a library op, with the dtypes that they implied."""
-    split = FORMER[name].split_dtypes if name in FORMER else {}
-    return {new: choices[old] for new, old in split.items() if old in choices} | dict(choices)
+    former = FORMER.get(name, Former(name))
+    split = {new: choices[old] for new, old in former.split_dtypes.items() if old in choices}
+    return {**former.freed_dtypes, **split, **choices}
 
 
 def current_specialisation(entry: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -17,23 +17,33 @@ def _rounding_and_underflow(x: np.ndarray) -> tuple[float, float]:
     return {"float16": (2**-9, 2**-19), "bfloat16": (2**-7, 2**-100)}.get(x.dtype.name, (_F32_ROUNDING, 2**-100))
 
 
-def _magnitudes(arguments: dict[str, Any]) -> Recurrence:
+def magnitudes(arguments: dict[str, Any]) -> Recurrence:
     """A decay's relative error grows with its exponent; taking the square root of each decay covers that."""
     terms = Recurrence(magnitudes=True, **arguments)
     terms.decay = np.sqrt(terms.decay)
     return terms
 
 
+def y_error(arguments: dict[str, Any]) -> np.ndarray:
+    terms, (rounding, underflow) = magnitudes(arguments), _rounding_and_underflow(arguments["x"])
+    lost = (1 + terms.B.max(initial=0)) * terms.C.sum(axis=-1).max(initial=0) + terms.x.max(initial=0)
+    return np.asarray((rounding * terms.scan()[0] + underflow * lost) * np.abs(silu(arguments["z"])))
+
+
+def state_error(terms: Recurrence, state: np.ndarray) -> np.ndarray:
+    """For any state that these `magnitudes` reach."""
+    rounding, underflow = _rounding_and_underflow(terms.arguments["x"])
+    return np.asarray(rounding * state + underflow * (1 + terms.B.max(initial=0)))
+
+
 def scan_bound(result: int) -> Within:
     """For `y` (0) or `final_state` (1)."""
 
     def bound(expected: np.ndarray, **arguments: Any) -> np.ndarray:
-        terms, (rounding, underflow) = _magnitudes(arguments), _rounding_and_underflow(arguments["x"])
-        error, lost = rounding * terms.scan()[result], underflow * (1 + terms.B.max(initial=0))
-        if result == 1:
-            return np.asarray(error + lost)
-        lost = lost * terms.C.sum(axis=-1).max(initial=0) + underflow * terms.x.max(initial=0)
-        return np.asarray((error + lost) * np.abs(silu(arguments["z"])))
+        if result == 0:
+            return y_error(arguments)
+        terms = magnitudes(arguments)
+        return state_error(terms, terms.scan()[1])
 
     return Within(bound=bound)
 
@@ -44,7 +54,7 @@ def gradient_bound(name: str) -> Within:
     def bound(expected: np.ndarray, **arguments: Any) -> np.ndarray:
         if expected.size == 0:
             return expected
-        terms, (rounding, underflow) = _magnitudes(arguments), _rounding_and_underflow(arguments["x"])
+        terms, (rounding, underflow) = magnitudes(arguments), _rounding_and_underflow(arguments["x"])
         sums = terms.gradients()
         # An operand that underflows is then multiplied by at most a row of B or C, a row of x or dy, and a step.
         dy = np.abs(arguments["grad_y"].astype(np.float64) * silu(arguments["z"]))

@@ -17,6 +17,7 @@ STATE_DIM = Dim("STATE_DIM", static=True, min=1, max=2**14, edges=(16, 64), fuzz
 BOUNDS = Dim("BOUNDS", min=1, fuzz_max=4)
 T = DType("T", bf16, f16, f32)
 DT = DType("DT", f32, T)
+STATE = DType("STATE", f32, bf16, f16)
 INDEX = DType("INDEX", i32, i64)
 
 PACKED = given("cu_seqlens")
@@ -40,15 +41,18 @@ INPUTS: dict[str, Argument] = {
     "dt_bias": Tensor(DType("BIAS", f32, T), HEADS, optional=True, values=Values(scales=(0.01, 1))),
     "dt_softplus": Flag(),
     "dt_limit": Scalar(f32, count=2, values=Values(0, 10, scales=(0.01, 4))),
-    "initial_state": Tensor(f32, *STATE_SHAPE, optional=True, values=ACTIVATIONS),
+    "initial_state": Tensor(STATE, *STATE_SHAPE, optional=True, values=ACTIVATIONS),
     "cu_seqlens": Tensor(INDEX, BOUNDS, optional=True, values=Offsets(LENGTH, padded=True)),
     "seq_idx": Tensor(INDEX, BATCH, LENGTH, optional=True, values=_SEQUENCE_NUMBERS),
 }
 
-REQUIRES = [
+SHAPE_REQUIRES = [
     (HEADS % GROUPS == 0, "Each group serves the same number of heads"),
     (~PACKED | (BATCH == 1), "Packed sequences come as one row"),
     (~PACKED | (BOUNDS > 1) | (LENGTH == 0), "cu_seqlens must hold a sequence for the tokens"),
+]
+REQUIRES = [
+    *SHAPE_REQUIRES,
     (~(PACKED & given("seq_idx")), "Sequences are marked by cu_seqlens or by seq_idx, not by both"),
 ]
 

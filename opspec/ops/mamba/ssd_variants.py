@@ -1,5 +1,6 @@
-"""The kernels of `ssd_scan` (templates/mamba/ssd), and which of them a call takes."""
+"""The kernels of `ssd_scan` and `ssd_prefill` (templates/mamba/ssd), and which of them a call takes."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def _recurrent_kernel(repairs: bool) -> Kernel:
 
 def _chunked(name: str, kernels: list[Kernel], define: dict[str, Size], **options: Any) -> Variant:
     define = {"SEQUENCES": SEQUENCES, "SPLIT": False, "STREAM_K": False} | define
-    return Variant(name, [*kernels, _recurrent_kernel(repairs=True)], define=define, **options)
+    return Variant(name, kernels, define=define, **options)
 
 
 def _parts(blocks: Size, room: Size) -> Size:
@@ -161,22 +162,33 @@ def _hopper_split(name: str, heads: int, summary_heads: int, when: Size, prefer:
     return _split(name, summary, scan, cut, when=when, prefer=prefer & (parts >= 2), cost=cycles)
 
 
-def _hopper_variants() -> list[Variant]:
+def _hopper_variants(states_aligned: Size, with_stream_k: bool) -> list[Variant]:
     """The stream-K variants are named as tuning files know them."""
-    states_aligned = aligned("final_state", 8) & (~given("initial_state") | aligned("initial_state", 8))
     usable = (ARCH == 90) & T.among(bf16, f16) & ALIGNED & states_aligned & (BATCH * LENGTH > 0)
     one_head, several = usable & (STATE_DIM <= 256), usable & (STATE_DIM <= 128)
     wide = (HEAD_DIM > 16) | (STATE_DIM > 32)  # a smaller state is mostly padding here, and mma.sync wins
+    relays = [_hopper_stream_k("hopper_relay", 1, one_head, wide), _hopper_stream_k("hopper_relay3", 3, several, wide)]
     return [
         _hopper_whole("hopper", 1, one_head, wide),
         _hopper_whole("hopper2", 2, several, wide),
         _hopper_whole("hopper3", 3, several, wide),
-        _hopper_stream_k("hopper_relay", 1, one_head, wide),
-        _hopper_stream_k("hopper_relay3", 3, several, wide),
+        *(relays if with_stream_k else []),
         _hopper_split("hopper_split", 1, 1, one_head, wide),
         _hopper_split("hopper_split2", 2, 3, several, wide),
     ]
 
 
-_PORTABLE = Variant("portable", [_recurrent_kernel(repairs=False)], define={"SEQUENCES": SEQUENCES})
-VARIANTS = [*_hopper_variants(), *_mma_variants(), _PORTABLE]
+def scan_variants(states_aligned: Size, with_stream_k: bool) -> list[Variant]:
+    """The kernels that `ssd_scan` and `ssd_prefill` share. The Hopper kernel needs states aligned to 8 bytes."""
+    portable = Variant("portable", [_recurrent_kernel(repairs=False)], define={"SEQUENCES": SEQUENCES})
+    return [*_hopper_variants(states_aligned, with_stream_k), *_mma_variants(), portable]
+
+
+def _with_repair(scan: Variant) -> Variant:
+    repair = [] if scan.name == "portable" else [_recurrent_kernel(repairs=True)]
+    define = {**scan.define, "POOLED": False, "CHECKPOINTED": False}
+    return dataclasses.replace(scan, kernels=[*scan.kernels, *repair], define=define)
+
+
+_STATES_ALIGNED = aligned("final_state", 8) & (~given("initial_state") | aligned("initial_state", 8))
+VARIANTS = [_with_repair(scan) for scan in scan_variants(_STATES_ALIGNED, with_stream_k=True)]

@@ -1,4 +1,4 @@
-{% include "mamba/ssd/tokens.cuh" %}
+{% include "mamba/ssd/pool.cuh" %}
 {% if STREAM_K %}
 {% include "lib/stream_k.cuh" %}
 {% endif %}
@@ -21,7 +21,6 @@ constexpr int SLICES = (HEAD_DIM + 63) / 64;
 struct Cut { uint32_t parts, part_pieces, pieces; };
 
 struct StateArrays {
-  const float* initial;
   float *final, *piece_states, *piece_decays;
 };
 
@@ -31,13 +30,14 @@ struct WorkItem {
   uint32_t slice_set, part;
   int64_t sequence;
   Span span;
+  int64_t skipped;  // the sequence's tokens before the span
   Cut cut;
 {% if STREAM_K %}
   StreamKItem stream_k;
 
   template <int CHUNK> static __forceinline__ WorkItem find(uint32_t slice_sets, const StreamKItem& item, int64_t length) {
     const Span span{item.job / slice_sets, item.first * CHUNK, min(item.end * CHUNK, uint32_t(length)) - item.first * CHUNK};
-    return {item.job % slice_sets, 0, span.batch, span, Cut{1, 1, 1}, item};
+    return {item.job % slice_sets, 0, span.batch, span, span.start, Cut{1, 1, 1}, item};
   }
 {% else %}
 
@@ -46,32 +46,32 @@ struct WorkItem {
     const uint32_t part = blockIdx.x / slice_sets % cut.parts;
     const int64_t sequence = blockIdx.x / slice_sets / cut.parts;
     Span span = sequence_span<{{ has_cu_seqlens }}>(cu_seqlens, sequence, length);
+    int64_t skipped = 0;
     if (cut.pieces > 1) {
       const int64_t size = int64_t((uint32_t((span.length + CHUNK - 1) / CHUNK) + cut.pieces - 1) / cut.pieces * cut.part_pieces) * CHUNK;
-      const int64_t skipped = min(part * size, span.length);
+      skipped = min(part * size, span.length);
       span = {span.batch, span.start + skipped, min(size, span.length - skipped)};
     }
-    return {blockIdx.x % slice_sets, part, sequence, span, cut};
+    return {blockIdx.x % slice_sets, part, sequence, span, skipped, cut};
   }
 {% endif %}
 
   // A warp's state before the first token: the initial state, carried through the summaries of the earlier pieces.
   // `index` counts heads over all sequences, and the block has `warps` warps that keep a state.
-  template <bool ALIGNED> __forceinline__ Tile<WIDTH> enter(const StateArrays& arrays, int64_t index, int channel, int warps) const {
-{% if STREAM_K %}
-    const bool has_initial = {{ has_initial_state }} || stream_k.second;
-    const float* initial = stream_k.acquire(warps, stream_k.second ? arrays.final : arrays.initial);
-{% else %}
-    const bool has_initial = OUTPUT && {{ has_initial_state }};
-    const float* initial = arrays.initial;
-{% endif %}
-    const int earlier_pieces = OUTPUT && SPLIT ? part * cut.part_pieces : 0;
+  template <bool ALIGNED>
+  __forceinline__ Tile<WIDTH> enter(const InitialState& initial, const StateArrays& arrays, int head, int64_t index, int channel, int warps) const {
     Tile<WIDTH> state{};
+{% if STREAM_K %}
+    const float* handed_over = stream_k.acquire(warps, arrays.final);
+    if (stream_k.second) return load_tile<WIDTH>(warp_state(handed_over, index, channel, ALIGNED));
+{% endif %}
+    if (OUTPUT && initial.exists()) state = load_tile<WIDTH>(warp_rows(initial.of(head, ALIGNED), channel));
+    const int earlier_pieces = OUTPUT && SPLIT ? part * cut.part_pieces : 0;
 #pragma unroll 1
-    for (int piece = has_initial ? -1 : 0; piece < earlier_pieces; ++piece) {
+    for (int piece = 0; piece < earlier_pieces; ++piece) {
       const int64_t summary = index * (cut.pieces - cut.part_pieces) + piece;
-      const float decay = piece < 0 ? 0.0f : arrays.piece_decays[summary];
-      const auto added = load_tile<WIDTH>(warp_state(piece < 0 ? initial : arrays.piece_states, piece < 0 ? index : summary, channel, ALIGNED));
+      const float decay = arrays.piece_decays[summary];
+      const auto added = load_tile<WIDTH>(warp_state<const float>(arrays.piece_states, summary, channel, ALIGNED));
       for_places<WIDTH>([&](Place p) { state[p] = fmaf(state[p], decay, added[p]); });
     }
     return state;

@@ -80,9 +80,11 @@ struct Consumer {
     }
   }
 
-  __forceinline__ void scan(Tile<WIDTH>& state, uint32_t chunks, const RowVector& skip) const {
+  template <class Keep>
+  __forceinline__ void scan(Tile<WIDTH>& state, uint32_t chunks, const RowVector& skip, Checkpoints& checkpoints, Keep keep) const {
 #pragma unroll 1
     for (ConsumerRole role(shared.pipeline); role.step < chunks; role.release()) {
+      checkpoints.before<CHUNK>(role.step, keep);
       const ScanTable& table = await(role);
       scan_chunk(state, shared.stage(role.step), shared.masked[role.stage()][member], table, skip);
     }

@@ -24,10 +24,14 @@ template <class Element> __forceinline__ GlobalMatrix<Element> head_state(Elemen
 }
 
 // The same from a warp's first channel on. Where the sizes show that all of its 16 exist, no row is checked.
-template <class Element> __forceinline__ GlobalMatrix<Element> warp_state(Element* states, int64_t index, int channel, bool aligned) {
-  GlobalMatrix<Element> matrix = head_state(states, index, aligned).moved(channel, 0);
+template <class Element> __forceinline__ GlobalMatrix<Element> warp_rows(GlobalMatrix<Element> head, int channel) {
+  GlobalMatrix<Element> matrix = head.moved(channel, 0);
   if (HEAD_DIM % 64 == 0) matrix.rows = 16;
   return matrix;
+}
+
+template <class Element> __forceinline__ GlobalMatrix<Element> warp_state(Element* states, int64_t index, int channel, bool aligned) {
+  return warp_rows(head_state(states, index, aligned), channel);
 }
 
 // A log decay, in powers of two, that leaves nothing of the state.

@@ -43,8 +43,9 @@ struct StateJob {
     return head_state(states, sequence * heads + head(member)).moved(channel(member) + row, pass * WIDTH);
   }
   template <class Element>
-  __forceinline__ Tile<WIDTH> first_state(const Element* initial_state, const Element* grad_final_state, int member, int row) const {
+  __forceinline__ Tile<WIDTH> first_state(const Element* initial_state, const float* grad_final_state, int member, int row) const {
     if (reverse ? {{ not has_grad_final_state }} : {{ not has_initial_state }}) return {};
-    return load_tile<WIDTH>(own_part(reverse ? grad_final_state : initial_state, member, row));
+    if constexpr (is_same<Element, float>) return load_tile<WIDTH>(own_part(reverse ? grad_final_state : initial_state, member, row));
+    else return reverse ? load_tile<WIDTH>(own_part(grad_final_state, member, row)) : load_tile<WIDTH>(own_part(initial_state, member, row));
   }
 };
