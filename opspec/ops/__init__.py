@@ -6,9 +6,11 @@ from opspec.ops.fp8.groups import group_dequant, group_quant, swiglu_quant
 from opspec.ops.kv_quality.attention import attention_logits, compare_attention, softmax, value_aggregation
 from opspec.ops.mamba.conv import causal_conv1d
 from opspec.ops.mamba.conv_step import causal_conv1d_step
+from opspec.ops.mamba.deferred import ssd_deferred_step, ssd_flush
 from opspec.ops.mamba.norm import gated_rms_norm
 from opspec.ops.mamba.selective import selective_scan, selective_step
 from opspec.ops.mamba.ssd import ssd_scan
+from opspec.ops.mamba.ssd_prefill import ssd_prefill
 from opspec.ops.mamba.ssd_step import ssd_step
 from opspec.ops.moved import keep_former_modules
 from opspec.ops.token_merging.cosine import cosine_similarity
@@ -42,6 +44,9 @@ __all__ = [
     "selective_scan",
     "selective_step",
     "softmax",
+    "ssd_deferred_step",
+    "ssd_flush",
+    "ssd_prefill",
     "ssd_scan",
     "ssd_step",
     "swiglu_quant",

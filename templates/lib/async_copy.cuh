@@ -33,6 +33,18 @@ __forceinline__ void copy_async(void* shared, const void* global, bool valid = t
   copy_async_partial<BYTES>(shared, global, valid ? BYTES : 0);
 }
 
+// As copy_async<16>, for data that is read only once: L2 gives it up before other data.
+__forceinline__ void copy_async_evict_first(void* shared, const void* global, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0), "l"(policy) : "memory");
+#else
+  copy_async<16>(shared, global, valid);
+#endif
+}
+
 // Closes this thread's copies so far into a group. An empty group counts as one.
 __forceinline__ void copy_async_commit() {
 #if __CUDA_ARCH__ >= 800

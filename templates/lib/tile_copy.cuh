@@ -16,7 +16,7 @@ template <class Element> struct GlobalMatrix {
 };
 
 // THREADS threads, of which this is number `thread`, start to fill a tile in shared memory, as copy_async() does.
-template <int THREADS, class Stored, class Element>
+template <int THREADS, bool EVICT_FIRST = false, class Stored, class Element>
 __forceinline__ void copy_tile_async(Stored& tile, GlobalMatrix<const Element> source, uint32_t thread) {
   constexpr int ROWS = Stored::ROW_COUNT, COLUMNS = Stored::COLUMN_COUNT, RUN = 16 / sizeof(Element), PER_ROW = COLUMNS / RUN;
   constexpr bool WHOLE_GROUPS = THREADS % (8 * PER_ROW) == 0;  // then a thread's copies differ only by a constant
@@ -25,8 +25,10 @@ __forceinline__ void copy_tile_async(Stored& tile, GlobalMatrix<const Element> s
     for (uint32_t first = 0; first < ROWS * PER_ROW; first += THREADS) {
       const uint32_t skipped = WHOLE_GROUPS ? first / PER_ROW : 0, piece = WHOLE_GROUPS ? thread : first + thread;
       const int row = skipped + piece / PER_ROW, column = piece % PER_ROW * RUN;
-      if (first + THREADS <= ROWS * PER_ROW || row < ROWS)
-        copy_async<16>(tile.at(piece / PER_ROW, column) + skipped * Stored::PITCH, source.at(row, column), source.holds(row, column));
+      if (first + THREADS > ROWS * PER_ROW && row >= ROWS) continue;
+      Element* const target = tile.at(piece / PER_ROW, column) + skipped * Stored::PITCH;
+      if (EVICT_FIRST) copy_async_evict_first(target, source.at(row, column), source.holds(row, column));
+      else copy_async<16>(target, source.at(row, column), source.holds(row, column));
     }
   } else {
 #pragma unroll 1
