@@ -1,5 +1,6 @@
 """The gradients of `causal_conv1d`."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,8 @@ from opspec.spec.symbols import Param, given
 REACH = Param("REACH", (32, 64, 128), default=64)  # the tokens that a warp reads: its span, and WIDTH - 1 more
 UNROLL = Param("UNROLL", (4, 8), default=4)
 WARPS = Param("WARPS", (2, 4), default=4)
-VECTOR = Param("VECTOR", (2, 4, 8), default=4)
-PREFETCH = Param("PREFETCH", (0, 1), default=1)
-AHEAD = Param("AHEAD", (0, 8, 12, 20), default=12)
-MIN_BLOCKS = Param("MIN_BLOCKS", (1, 4, 5), default=4)
+VECTOR = Param("VECTOR", (2, 4), default=4)
+MIN_BLOCKS = Param("MIN_BLOCKS", (3, 4, 6), default=4)  # of four warps, on an SM
 
 
 def _variants(**grad_x_strides: Size) -> list[Variant]:
@@ -58,9 +57,7 @@ def _variants(**grad_x_strides: Size) -> list[Variant]:
             define=sizes,
         )
         define = {"SEQUENCES": SEQUENCES, "PARTS": parts}
-        return Variant(
-            name, [main, sums, initial], when=when, scratch=scratch, define=define, params=[UNROLL, PREFETCH, AHEAD]
-        )
+        return Variant(name, [main, sums, initial], when=when, scratch=scratch, define=define, params=[UNROLL])
 
     items = minimum(VECTOR, 16 // T.size)
     whole = all_aligned("x", "weight", "grad_y", "grad_x", optional=("bias", "initial_state", "grad_final_state"))
@@ -141,5 +138,5 @@ def causal_conv1d_backward_into(
 ) -> tuple[np.ndarray, ...]:
     """As `causal_conv1d_backward`, but x's gradient overwrites `grad_x`, which may be a slice of a wider array."""
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "grad_x"}
-    grad_x[...], *others = causal_conv1d_backward.__wrapped__(**arguments)
+    grad_x[...], *others = inspect.unwrap(causal_conv1d_backward)(**arguments)
     return tuple(others)

@@ -31,7 +31,7 @@ THREAD_BYTES = Param("THREAD_BYTES", (16, 32, 64), default=16)
 
 
 def _variant(name: str, items: Size, when: Size = True) -> Variant:
-    threads, sets, define = sharing(items, THREAD_BYTES)
+    threads, sets, define = sharing(items, THREAD_BYTES // T.size)
     kernel = Kernel("mamba/norm/forward.cu.j2", grid=ceil_div(ROWS * GROUPS, sets), block=threads * sets)
     return Variant(name, [kernel], when=when, define=define)
 

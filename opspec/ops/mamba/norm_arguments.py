@@ -44,9 +44,9 @@ class Sharing(NamedTuple):
     define: dict[str, Size]
 
 
-def sharing(items: Size, thread_bytes: Size) -> Sharing:
-    """For vectors of `items` elements, where each thread should hold about `thread_bytes` of x."""
-    wanted = ceil_div(GROUP_SIZE * T.size, thread_bytes)
+def sharing(items: Size, thread_items: Size) -> Sharing:
+    """For vectors of `items` elements, where each thread should hold about `thread_items` of them."""
+    wanted = ceil_div(GROUP_SIZE, thread_items)
     threads = minimum(32 * ceil_div(wanted, 32), 1024)
     for fewer in (16, 8, 4, 2, 1):
         threads = where(wanted <= fewer, fewer, threads)

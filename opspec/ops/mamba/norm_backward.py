@@ -1,5 +1,6 @@
 """The gradients of the gated RMS norm."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,18 @@ from opspec.ops.mamba.norm_arguments import (
     sharing,
 )
 from opspec.spec.arguments import Argument, Tensor
-from opspec.spec.expr import Size, ceil_div, maximum, minimum
+from opspec.spec.expr import Size, ceil_div, maximum, minimum, where
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import SM_COUNT, Param, given
 
-THREAD_BYTES = Param("THREAD_BYTES", (16, 32), default=16)
-RECOMPUTE = Param("RECOMPUTE", (0, 1), default=1)
 SM_THREADS = Param("SM_THREADS", (384, 512, 640, 768), default=640)  # how many an SM holds, in one wave of blocks
+# With 8 elements a thread needs 96 registers, which an SM has for 640 threads. Wider groups must hold more in fewer.
+_WIDE = GROUP_SIZE > 8 * 640
 
 
 def _variants(**grad_z: Size) -> list[Variant]:
     def variant(name: str, items: Size, when: Size = True) -> Variant:
-        threads, sets, define = sharing(items, THREAD_BYTES)
+        threads, sets, define = sharing(items, where(_WIDE, 16, 8))
         resident = maximum(SM_THREADS // (threads * sets), 1)
         parts = minimum(ROWS, maximum(SM_COUNT * resident * sets // maximum(GROUPS, 1), 1))
         main = Kernel(
@@ -39,10 +40,10 @@ def _variants(**grad_z: Size) -> list[Variant]:
             grid=ceil_div(parts * GROUPS, sets),
             block=threads * sets,
             min_blocks=resident,
-            define=define | grad_z,
+            define=define | grad_z | {"RECOMPUTE": _WIDE},
         )
         sums, scratch = weight_sums(parts, 1, CHANNELS)
-        return Variant(name, [main, sums], when=when, scratch=scratch, define={"PARTS": parts}, params=[RECOMPUTE])
+        return Variant(name, [main, sums], when=when, scratch=scratch, define={"PARTS": parts})
 
     whole = all_aligned("x", "weight", "grad_y", "grad_x", "grad_z", optional=("z", "bias"))
     return [variant("vectorised", VECTOR, whole & (GROUP_SIZE % VECTOR == 0)), variant("portable", 1)]
@@ -107,5 +108,5 @@ def gated_rms_norm_rows_backward_into(
 ) -> tuple[np.ndarray, ...]:
     """As `gated_rms_norm_rows_backward`, but z's gradient overwrites `grad_z`, perhaps a slice of a wider array."""
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "grad_z"}
-    grad_x, grad_z[...], *others = gated_rms_norm_rows_backward.__wrapped__(**arguments)
+    grad_x, grad_z[...], *others = inspect.unwrap(gated_rms_norm_rows_backward)(**arguments)
     return grad_x, *others

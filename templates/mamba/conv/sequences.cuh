@@ -102,13 +102,12 @@ struct Inputs {
   }
 };
 
-// COUNT consecutive tokens, all of whose loads are in flight together. Those from `end` on are zero.
+// COUNT consecutive tokens, all of whose loads are in flight together. Those after the first `present` are zero.
 template <int COUNT> struct Tokens {
   Packed items[COUNT];
-  __forceinline__ void load(const T* row, int64_t stride, int first, int end) {
-    const T* source = row + first * stride;
+  __forceinline__ void load(const T* source, int64_t stride, int present) {
 #pragma unroll
-    for (int j = 0; j < COUNT; ++j) items[j] = first + j < end ? Packed::load(source + j * stride) : Packed::zeros();
+    for (int j = 0; j < COUNT; ++j) items[j] = j < present ? Packed::load(source + j * stride) : Packed::zeros();
   }
 };
 

@@ -30,6 +30,15 @@ def test_the_result_and_gradients_are_torchs_for_slices_with_several_axes(norm_b
     torch.testing.assert_close(*(torch.autograd.grad(result, (wide, weight), grad_y, True) for result in (y, exact)))
 
 
+def test_the_backward_of_a_group_too_wide_to_keep_in_f32_matches_its_reference():
+    grad_y, x, z = np.random.default_rng(0).standard_normal((3, 2, 5128), np.float32)
+    backward = gated_rms_norm_rows_backward
+    for result, exact in zip(
+        *(f(grad_y, x, z, x[0], group_size=5128) for f in (backward, backward.reference)), strict=True
+    ):
+        np.testing.assert_allclose(result, exact, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(0, 4), (2, 0, 4), (3, 0)])
 def test_an_empty_array_gives_an_empty_result(shape):
     x = np.ones(shape, np.float32)
