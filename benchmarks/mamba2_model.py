@@ -64,7 +64,7 @@ def main() -> None:
         parser.error("the benchmark needs a GPU, and a build of torch for CUDA")
     config = transformers.Mamba2Config(num_hidden_layers=options.layers, tie_word_embeddings=True, **SIZES)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     tokens = torch.randint(config.vocab_size, (4, 4096), device="cuda")
     if options.torch_path:  # which has no room for a training step
         inference(model, tokens[:1])

@@ -192,7 +192,7 @@ def mix(
     `projected` is `[batch, length, channels]`. `mask` multiplies each token after the convolution.
     """
     conv_weight, conv_bias, A, D, dt_bias, norm_weight = weights
-    y, conv_state, scan_state = _Mixer.apply(  # type: ignore[no-untyped-call]
+    y, conv_state, scan_state = _Mixer.apply(
         *(settings, seq_idx, mask, projected),
         None if conv_state is None else conv_state.to(projected.dtype),
         None if scan_state is None else scan_state.float(),

@@ -1,8 +1,11 @@
 """Run the Mamba-2 layers of a model from Hugging Face's transformers on opspec's kernels."""
 
+import copy
 import dataclasses
 import functools
 import math
+import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +21,7 @@ __all__ = ["kernelize"]
 Model = TypeVar("Model", bound=nn.Module)
 
 _OLDEST_VERSION = (5, 17)
+_HEAD_PASSES_KEYWORDS = (5, 27)
 _MIXERS = {
     "BambaMixer",
     "FalconH1Mixer",
@@ -33,11 +37,12 @@ def kernelize(model: Model) -> Model:
 
     Its parameters and its state dict stay as they are, and no other model is changed.
     """
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_VERSION:
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if version < _OLDEST_VERSION:
         raise ArgumentError(f"kernelize needs transformers 5.17 or later, found {transformers.__version__}.")
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"kernelize: expected a torch.nn.Module, got {type(model).__name__}.")
-    mixers = {name: module for name, module in model.named_modules() if _is_mixer(module)}
+    mixers = {name: module for name, module in model.named_modules() if _class_name(module) in _MIXERS}
     if not mixers:
         raise ArgumentError(
             f"kernelize: {type(model).__name__} has no Mamba-2 layer. It knows those of transformers' own Mamba2, "
@@ -45,16 +50,31 @@ def kernelize(model: Model) -> Model:
         )
     settings = {name: _settings(name or type(model).__name__, mixer) for name, mixer in mixers.items()}
     for name, mixer in mixers.items():
-        # A hook of accelerate has taken the place of the forward, and calls this.
-        attribute = "_old_forward" if hasattr(mixer, "_old_forward") else "forward"
-        setattr(mixer, attribute, functools.partial(_forward, mixer, settings[name]))
+        _replace_forward(mixer, functools.partial(_forward, mixer, settings[name]))
+    if version < _HEAD_PASSES_KEYWORDS:
+        for head in (module for module in model.modules() if _class_name(module) == "Mamba2ForCausalLM"):
+            original = types.MethodType(type(head).forward, head)  # generate() and Trainer read its signature
+            _replace_forward(head, functools.update_wrapper(functools.partial(_head_forward, head), original))
     return model
 
 
-def _is_mixer(module: nn.Module) -> bool:
-    """A subclass counts if it keeps the forward, as those that FSDP makes do."""
+def _class_name(module: nn.Module) -> str | None:
+    """The class of transformers whose forward the module has. It may be a subclass, as those that FSDP makes are."""
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return owner.__name__ in _MIXERS and owner.__module__.startswith("transformers.models.")
+    return owner.__name__ if owner.__module__.startswith("transformers.models.") else None
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Where a hook of accelerate has taken the place of the forward, it calls `_old_forward`."""
+    setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
+
+
+def _head_forward(head: Any, *args: Any, **keywords: Any) -> Any:
+    """An older Mamba2ForCausalLM drops the keywords that mark packed documents, so hand them to its backbone."""
+    if marks := {name: keywords[name] for name in ("seq_idx", "cu_seq_lens_q") if name in keywords}:
+        head = copy.copy(head)
+        vars(head)["backbone"] = functools.partial(head.backbone, **marks)
+    return type(head).forward(head, *args, **keywords)
 
 
 def _settings(name: str, mixer: Any) -> Settings:
