@@ -16,6 +16,7 @@ from opspec.testing.search import Options
 from opspec.testing.sizes import Sizes
 from opspec.testing.specialisations import allows
 from opspec.testing.strategies import fitted
+from opspec.testing.subjects import forward_of, subject, wanted_gradients
 from opspec.testing.trial import run_case
 
 _ROUND, _RAGGED = 128, 37
@@ -29,7 +30,10 @@ def check(op: Operation, options: Options) -> Report:
     report = Report(op.__name__, venue.backend, venue.arch, 0, {})
     bundle = current_bundle()
     stored = None if bundle is None else bundle.plans(op._declaration, venue.arch)
-    for case in _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored):
+    cases = _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored)
+    if stored is None and (forward := forward_of(op)):
+        op, cases = forward, _gradient_cases(forward, op._pins, options)
+    for case in cases:
         outcome = run_case(op, case, venue)
         report.count(case, outcome)
         if outcome.finding:
@@ -53,6 +57,14 @@ def _usual_cases(op: Operation, options: Options) -> Iterator[Case]:
             if cases := _cases(op, plan, options, wish, plan.variant if "variant" in op._pins else None, choices):
                 yield from cases
                 break
+
+
+def _gradient_cases(forward: Operation, pins: Choices, options: Options) -> Iterator[Case]:
+    """For a backward that has no reference of its own."""
+    gradient = next(wanted_gradients(forward._declaration))
+    for case in _usual_cases(Operation(subject(forward._declaration, gradient), pins), options):
+        params = {name: value for name, value in pins.items() if name != "variant"}
+        yield dataclasses.replace(case, choices={**case.choices, **params}, gradient=gradient)
 
 
 def _bundled_cases(op: Operation, options: Options, stored: list[Plan]) -> Iterator[Case]:

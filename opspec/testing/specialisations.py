@@ -96,9 +96,14 @@ class Sampler:
     def planned(self) -> list[Specialisation]:
         """Static Dims small, with every option on and off; then as in the example, large, and each at 1 and at 0."""
         op, static = self.op, [name for name, dim in self.op.dims.items() if dim.static]
-        on = dict.fromkeys(op.switches, True)
-        small = dict.fromkeys(static, _SMALL) | on
-        wishes: list[dict[str, int]] = [small, small | dict.fromkeys(on, False)][: 1 + bool(on)]
+        on, off, small = (
+            dict.fromkeys(op.switches, True),
+            dict.fromkeys(op.switches, False),
+            dict.fromkeys(static, _SMALL),
+        )
+        wishes: list[dict[str, int]] = [small | on, small | off][: 1 + bool(on)]
+        if not all(is_set(op, name, off) for name in static):
+            small |= on  # otherwise the options of the rest are drawn, so that they differ
         if example := {name: size for name, size in op.example.items() if name in static}:
             wishes.append(example | {name: wish for name, wish in small.items() if name not in example})
         if static:

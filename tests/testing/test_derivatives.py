@@ -4,6 +4,9 @@ import pytest
 
 from opspec import bf16, f32
 from opspec.testing import Case, fuzz, replay
+from opspec.testing.checks import check
+from opspec.testing.search import Options
+from opspec.testing.venue import Venue
 from tests.samples import trainable
 from tests.testing.samples.kinds import gate
 
@@ -38,6 +41,11 @@ def test_values_at_the_kinks_of_relu_and_clamp_raise_no_alarm(data, dtype):
 def test_a_pinned_forward_gives_way_where_it_cannot_take_the_backwards_case():
     case = Case("portable", {"T": "f32"}, {"N": 3}, gradient=("x", "w"))
     assert replay(gate(0).specialize(variant="even"), case, backend="sim") is None
+
+
+def test_a_quick_check_of_a_backward_without_a_reference_uses_its_forwards():
+    report = check(trainable.wave_backward, Options(Venue("sim", "sm_90a")))
+    assert (report.op, report.verdict, report.cases) == ("wave_backward", "ok", 4)
 
 
 def test_a_right_gradient_passes_a_full_run():
