@@ -10,6 +10,7 @@ the reason given in equivalent_mutants.json.
 
 import argparse
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -86,6 +87,11 @@ def compiled_lines(ptx: str) -> set[Line]:
     return {(files[file], int(line)) for file, line in re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", ptx)}
 
 
+@functools.cache
+def asks_for_arch(file: str) -> bool:
+    return re.search(r"#\s*(el)?if.*ARCH", (ROOT / file).read_text()) is not None
+
+
 def hosts_of(targets: list[str], index: int, seed: int) -> list[tuple[Host, set[Line], set[Line]]]:
     """Some specialisations of each variant, with the lines that Jinja gave them and the lines that became PTX."""
     op, found, seen = find(targets)[index], [], set[Line]()
@@ -94,7 +100,8 @@ def hosts_of(targets: list[str], index: int, seed: int) -> list[tuple[Host, set[
             pool = sampler.planned() if arch == ARCHS[0] else []
             for at in filter(None, [*pool[:3], sampler.take()]):
                 rendered = rendered_lines(sampler.op, at.plan)
-                if not at.is_empty and (arch == ARCHS[0] or not rendered <= seen):
+                differs = not rendered <= seen or any(map(asks_for_arch, {file for file, _ in rendered}))
+                if not at.is_empty and (arch == ARCHS[0] or differs):
                     host = Host(index, name, arch, at.gradient, at.plan.choices)
                     texts = host.ptx(op._declaration)
                     host = dataclasses.replace(host, digest=digest(texts), size=sum(map(len, texts)))
