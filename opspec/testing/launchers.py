@@ -4,8 +4,6 @@ import dataclasses
 import weakref
 from typing import Any
 
-import numpy as np
-
 from opspec.codegen.python.snippets import MISS
 from opspec.errors import ArgumentError
 from opspec.runtime.arrays import through_views
@@ -35,15 +33,16 @@ def run_by_launcher(call: Call, runner: Runner, staging: Staging) -> dict[str, A
     launchers.add(planned, through_views.snippets(device.ordinal), dict.fromkeys(call.views, frozenset([View])))
     with staging.session() as session:
 
-        def staged(name: str, array: np.ndarray, role: str) -> View:
-            return dataclasses.replace(NUMPY.view(array), address=session.map(name, array, role), device=device.ordinal)
+        def staged(name: str, view: View, role: str) -> View:
+            """The view keeps its own strides: NumPy would change those of an empty array."""
+            return dataclasses.replace(view, address=session.map(name, view.numpy(), role), device=device.ordinal)
 
         passed: dict[str, Any] = {}
         for name, views in call.views.items():
             role = "output" if name in outputs else "inout" if name in call.written else "input"
-            group = [staged(name, view.numpy(), role) for view in views]
+            group = [staged(name, view, role) for view in views]
             passed[name] = group if call.is_list(name) else group[0]
-        workspace = staged("the scratch", aligned_empty((planned.workspace_bytes,), u8), "scratch")
+        workspace = staged("the scratch", NUMPY.view(aligned_empty((planned.workspace_bytes,), u8)), "scratch")
         out = [passed.pop(name) for name in outputs] or None
         place = through_views.Place(Lent(workspace), device.ordinal, 0)
         if launchers.try_all({**call.arguments, **passed}, out, place) is MISS:

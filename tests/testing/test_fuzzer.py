@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from opspec import ARCH, ArgumentError, DeviceError, Operation, Variant
+from opspec.ops import selective_scan
 from opspec.runtime.gpu import device
 from opspec.testing import Case, failures, fuzz, replay
 from opspec.testing.search import Options, search
@@ -64,6 +65,13 @@ def test_an_overrun_that_unrolling_erases_is_found_with_rolled_loops_and_replays
 def test_poison_and_guards_show_a_bug_on_the_gpu(old, new, words, tmp_path):
     with pytest.raises(AssertionError, match=words):
         fuzz(planted(gelu, tmp_path, old, new), backend="gpu")
+
+
+@pytest.mark.gpu
+def test_an_empty_strided_array_goes_through_the_generated_launcher():
+    choices = {"fp8_input": True, "T": "f16", "STATE_DIM": 3}
+    case = Case(None, choices, {"BATCH": 0, "LENGTH": 1, "CHANNELS": 1})
+    assert replay(selective_scan, case, backend="gpu") is None
 
 
 @pytest.fixture(scope="module")
