@@ -27,7 +27,9 @@ def keep_former_modules() -> None:
     """Make each former module importable, with what the modules that replaced it define."""
     for former, places in _MOVED.items():
         name = f"opspec.ops.{former}"
-        namespace = vars(sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None))))
+        module = sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None)))
+        setattr(sys.modules["opspec.ops"], former, module)  # `import` does this only for a module that it loads
+        namespace = vars(module)
         for place in (f"opspec.ops.{place}" for place in places):
             contents = vars(importlib.import_module(place))
             namespace |= {key: value for key, value in contents.items() if getattr(value, "__module__", "") == place}

@@ -59,3 +59,10 @@ def test_pickles_find_what_has_moved():
     public = [getattr(ops, name) for name in (*names.split(), "ssd_scan", "ssd_step", "selective_scan")]
     assert quant is ops.fused_stack_quant.specialize(BLOCK_DIM=128)
     assert others == [*public, unchecked_logits, AttentionReport]
+
+
+def test_a_former_module_is_an_attribute_of_the_package():
+    assert ops.ssd.ssd_scan is ops.ssd_scan
+    assert ops.quant.block_dequant is ops.block_dequant
+    assert ops.mamba.ssd_step is ops.ssd_step
+    assert ops.attention_report.AttentionReport is AttentionReport
