@@ -25,7 +25,7 @@ FLUSHED = where(given("slots"), BATCH, SLOTS)
 BLOCK_DIM = Param("BLOCK_DIM", (64, 128), default=128)
 SLAB_BYTES = Param("SLAB_BYTES", (8192, 16384), default=16384)  # the most of a state that a block takes
 _VALUES = 32  # of the state, in each thread's registers at once
-_COMMON = {"HEADS_PER_GROUP": HEADS // GROUPS, "COEFFICIENTS": COEFFICIENTS}
+_COMMON: dict[str, Size] = {"HEADS_PER_GROUP": HEADS // GROUPS, "COEFFICIENTS": COEFFICIENTS}
 
 
 def _power_of_two_up_to(size: Size, most: int) -> Size:

@@ -99,10 +99,11 @@ def _y_bound(expected: np.ndarray, **a: Any) -> np.ndarray:
 
 
 def _pool_bound(expected: np.ndarray, **a: Any) -> np.ndarray:
-    """A slot that is not written must not change."""
+    """A slot that is not written must not change. One that is has been rounded to its dtype by the reference too."""
     error, terms = np.zeros(expected.shape), magnitudes(_as_scan(a))
     for slot, state in _stored(terms, a):
-        error[slot] = state_error(terms, state)
+        rounding = np.spacing(np.abs(expected[slot]).astype(a["pool"].dtype)).astype(np.float64) / 2
+        error[slot] = state_error(terms, state) + rounding
     return error
 
 
