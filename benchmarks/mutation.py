@@ -83,7 +83,7 @@ def digest(texts: list[str]) -> str:
 
 
 def compiled_lines(ptx: str) -> set[Line]:
-    files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]+)"', ptx))
+    files = dict(re.findall(r'\.file\s+(\d+)\s+"/*([^"]+)"', ptx))
     return {(files[file], int(line)) for file, line in re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", ptx)}
 
 

@@ -28,3 +28,7 @@ def test_a_mutant_that_is_caught_is_told_from_those_that_do_not_count(hosts):
         return verdict(edited, hosts[mutant.file, mutant.line], find(TARGET), seed=0, most=1)[0]
 
     assert [result(mutant.after), result("nonsense"), result(f"{mutant.before} ")] == ["fault", "compile", "same PTX"]
+
+
+def test_the_headers_of_lib_are_edited_where_a_kernel_uses_them(hosts):
+    assert any(mutant.file.startswith("lib/") for mutant in mutants(hosts, seed=0))
