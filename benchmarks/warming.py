@@ -56,6 +56,7 @@ def _warm(name: tuple[str, str]) -> dict[str, float] | None:
 
 def warm(cases: Sequence[Case], jobs: int) -> dict[tuple[str, str], dict[str, float]]:
     """Return the facts of each case whose check passed. Cases of host time are left alone: some time a cold cache."""
+    config.compile_threads = 1  # this process will find the kernels compiled, and needs no pool of its own
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, context, _start, (context.Semaphore(_LARGE_AT_ONCE),)) as pool:
         pending = {case.name: pool.submit(_warm, case.name) for case in cases if case.clock == "device"}
