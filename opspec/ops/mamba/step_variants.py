@@ -4,7 +4,7 @@ from opspec.spec.domains import Values
 from opspec.spec.expr import Size, ceil_div, where
 from opspec.spec.formats import bf16, f16, f32
 from opspec.spec.kernels import Kernel, Variant
-from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Param, aligned
+from opspec.spec.symbols import ARCH, SM_COUNT, Dim, DType, Param, aligned, given
 
 BATCH = Dim("BATCH", fuzz_max=3)
 T = DType("T", f32, bf16, f16)
@@ -26,10 +26,12 @@ def step_variants(
     """For `items` states of `height` rows, whose values have `size` bytes. A group of lanes takes a row of one.
 
     With `most_rows` it takes that many, which then share their step, unless single rows would not fill the GPU.
-    With `pdl`, states that are small and few enough to wait in L2 each get one more block, which prefetches it.
+    With `pdl`, the states of a small step each get one more block, which prefetches it.
     """
-    state_bytes = height * columns * size
-    prefetchers = where((ARCH >= 90) & (items <= 4 * SM_COUNT) & (items * state_bytes <= 2**24), items, 0) if pdl else 0
+    values = items * height * columns
+    # More than 3 MiB would slow a step whose predecessor does not let it start early. Fitted on an H100.
+    prefetches = (ARCH >= 90) & (items <= 4 * SM_COUNT) & (values * size <= 3 * 2**20)
+    prefetchers = where(prefetches, items, 0) if pdl else 0
 
     def variant(name: str, width: Size, rows: Size, when: Size, prefer: Size = True) -> Variant:
         lanes: Size = 32
@@ -44,5 +46,7 @@ def step_variants(
     single_rows = [variant("vectorised", width, 1, whole_vectors), variant("portable", 1, 1, True)]
     if most_rows is None:
         return single_rows
-    full = items * height * columns > 2048 * SM_COUNT * width
+    full = values > 2048 * SM_COUNT * width
+    if pdl:  # with the states in L2, a thread's other work weighs more: reading its slot, and converting
+        full |= prefetches & (given("slots") | (size == 2)) & (values > 4096 * SM_COUNT)
     return [variant("several_rows", width, most_rows, whole_vectors, prefer=full), *single_rows]
