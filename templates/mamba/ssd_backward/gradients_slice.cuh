@@ -27,16 +27,16 @@ struct SliceWork {
   using Rows = Operand<T, CHANNELS>;
   __forceinline__ RowVector steps() const { return RowVector::load(table.step + row); }
 
-  // The terms with H. Returns what H gives to y.
+  // The terms with H. Returns what H gives to y. The loads come first, or they would queue behind the matmuls' reads.
   __forceinline__ Tile<CHANNELS> from_entering_state(GroupSums& sums) {
     Tile<CHANNELS> y;
-    Mma::start<WIDTH>(y, tile_view(shared.c, row), tile_view(shared.h).transposed(), false);
     const auto carry = RowVector::of([&](Place p) { return table.carry(row + p.row); });
     const auto dy = Rows::load(tile_view(stage.dy, row));
+    Mma::start<WIDTH>(y, tile_view(shared.c, row), tile_view(shared.h).transposed(), false);
     Mma::start(sums.dC, Rows::of([&](Place p) { return dy[p] * carry[p]; }), tile_view(shared.h));
-    Mma::wait(y, sums.dC);
-
+    Mma::wait<1>(y);
     for_places<CHANNELS>([&](Place p) { earlier[p] = fmaf(y[p], dy[p], earlier[p]); });
+    Mma::wait(sums.dC);
     for_rows([&](Place p) { earlier[p] *= carry[p]; });
     y.scale(carry);
     return y;
@@ -45,15 +45,15 @@ struct SliceWork {
   // The terms with G. Returns what G gives to u.
   __forceinline__ Tile<CHANNELS> from_leaving_state(GroupSums& sums) {
     Tile<CHANNELS> u;
-    Mma::start<WIDTH>(u, tile_view(shared.b, row), tile_view(shared.g).transposed(), false);
     const auto step = steps(), remain = RowVector::of([&](Place p) { return table.remain(row + p.row); });
     const auto x = Rows::load(tile_view(stage.x, row));
+    Mma::start<WIDTH>(u, tile_view(shared.b, row), tile_view(shared.g).transposed(), false);
     Mma::start(sums.dB, Rows::of([&](Place p) { return x[p] * (remain[p] * step[p]); }), tile_view(shared.g));
-    Mma::wait(u, sums.dB);
-
+    Mma::wait<1>(u);
     u.scale(remain);
     for_places<CHANNELS>([&](Place p) { direct[p] = fmaf(u[p], x[p], direct[p]); });
     for_rows([&](Place p) { later[p] = direct[p] * step[p]; });
+    Mma::wait(sums.dB);
     return u;
   }
 
