@@ -28,10 +28,10 @@ from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Param, given
 
 REACH = Param("REACH", (32, 64, 128), default=64)  # the tokens that a warp reads: its span, and WIDTH - 1 more
-UNROLL = Param("UNROLL", (4, 8), default=4)
+UNROLL = Param("UNROLL", (4, 8), default=8)
 WARPS = Param("WARPS", (2, 4), default=4)
 VECTOR = Param("VECTOR", (2, 4), default=4)
-MIN_BLOCKS = Param("MIN_BLOCKS", (3, 4, 6), default=4)  # of four warps, on an SM
+MIN_BLOCKS = Param("MIN_BLOCKS", (3, 4), default=3)  # of four warps, on an SM
 
 
 def _variants(**grad_x_strides: Size) -> list[Variant]:

@@ -102,12 +102,13 @@ struct Inputs {
   }
 };
 
-// COUNT consecutive tokens, all of whose loads are in flight together. Those after the first `present` are zero.
+// COUNT consecutive tokens, all of whose loads are in flight together.
+// `source` points at token `first`; those from `end` on are zero.
 template <int COUNT> struct Tokens {
   Packed items[COUNT];
-  __forceinline__ void load(const T* source, int64_t stride, int present) {
+  __forceinline__ void load(const T* source, int64_t stride, int first, int end) {
 #pragma unroll
-    for (int j = 0; j < COUNT; ++j) items[j] = j < present ? Packed::load(source + j * stride) : Packed::zeros();
+    for (int j = 0; j < COUNT; ++j) items[j] = first + j < end ? Packed::load(source + j * stride) : Packed::zeros();
   }
 };
 
