@@ -58,7 +58,6 @@ def training(model: Any, tokens: torch.Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=64, help="the 2.7B model has 64")
-    parser.add_argument("--torch-path", action="store_true", help="leave the model on transformers' own torch code")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and a build of torch for CUDA")
@@ -66,11 +65,8 @@ def main() -> None:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     tokens = torch.randint(config.vocab_size, (4, 4096), device="cuda")
-    if options.torch_path:  # which has no room for a training step
-        inference(model, tokens[:1])
-    else:
-        inference(kernelize(model), tokens)
-        training(model, tokens[:1])
+    inference(kernelize(model), tokens)
+    training(model, tokens[:1])
 
 
 if __name__ == "__main__":

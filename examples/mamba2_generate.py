@@ -7,9 +7,11 @@ Without a GPU the kernels run on the simulator, which suits only a tiny model.
 
 import argparse
 import copy
+import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +22,13 @@ from opspec.integrations.transformers import kernelize
 
 # The largest difference that passes, as a share of the largest logit. Each layer rounds to the model's dtype.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def torch_path(model: Any) -> Any:
+    """Within this context the model runs transformers' torch code, even if mamba_ssm is installed."""
+    modeling = sys.modules[type(model).__module__]
+    names = ("causal_conv1d_fn", "causal_conv1d_update", "mamba2_chunk_scan", "mamba2_selective_state_update")
+    return mock.patch.multiple(modeling, **{name: inspect.unwrap(getattr(modeling, name)) for name in names})
 
 
 @torch.inference_mode()
@@ -40,7 +49,8 @@ def generate(model: Any, prompt: Tensor, count: int, forced: Tensor | None = Non
 def compare(model: Any, prompt: Tensor, count: int) -> tuple[Tensor, dict[str, float]]:
     """Return our tokens, and how far our logits are from the torch path's on the same tokens."""
     tokens, ours = generate(kernelize(copy.deepcopy(model)), prompt, count)
-    _, theirs = generate(model, prompt, count, forced=tokens)
+    with torch_path(model):
+        _, theirs = generate(model, prompt, count, forced=tokens)
     prefill, decoding = ((ours - theirs).abs() / theirs.abs().max()).split([prompt.shape[1], count], dim=1)
     return tokens, {"prefill": float(prefill.max()), "decoding": float(decoding.max())}
 

@@ -1,5 +1,8 @@
 """A tiny model of each architecture, with one Mamba-2 layer of the same sizes, so that all share their kernels."""
 
+import inspect
+from unittest import mock
+
 import torch
 import transformers
 
@@ -34,6 +37,14 @@ _CONFIGS = {
     "falcon_h1_without_norm": ("falcon_h1", _FALCON | {"mamba_rms_norm": False}),
 }
 ARCHITECTURES = list(_CONFIGS)
+MODULES = {f"transformers.models.{kind}.modeling_{kind}" for kind, _ in _CONFIGS.values()}
+
+
+def torch_path(modeling):
+    """Within this context a module of transformers runs its own torch code, even if mamba_ssm is installed."""
+    names = [f"mamba2_{name}" for name in ("chunk_scan", "selective_state_update", "split_conv1d_scan_combined")]
+    names += ["causal_conv1d_fn", "causal_conv1d_update"]
+    return mock.patch.multiple(modeling, **{name: inspect.unwrap(getattr(modeling, name)) for name in names})
 
 
 def mixers(model):

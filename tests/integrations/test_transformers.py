@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import importlib
 import pickle
 from unittest import mock
 
@@ -9,9 +11,17 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from opspec import ArgumentError  # noqa: E402
 from opspec.integrations.transformers import kernelize  # noqa: E402
-from tests.integrations.models import ARCHITECTURES, VOCABULARY, mixers, tiny_model  # noqa: E402
+from tests.integrations.models import ARCHITECTURES, MODULES, VOCABULARY, mixers, tiny_model, torch_path  # noqa: E402
 
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+@pytest.fixture(autouse=True)
+def _transformers_runs_torch_code():
+    with contextlib.ExitStack() as stack:
+        for name in MODULES:
+            stack.enter_context(torch_path(importlib.import_module(name)))
+        yield
 
 
 def pair(architecture, device, **changes):

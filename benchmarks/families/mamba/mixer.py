@@ -45,12 +45,14 @@ def _mamba_ssm(mixer: Any) -> Callable[[Tensor], Tensor] | None:
 
 
 def _contest(batch: int, length: int, training: bool) -> Contest:
-    from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
+    from transformers.models.mamba2 import modeling_mamba2
 
     from opspec.integrations.transformers import kernelize
+    from tests.integrations.models import torch_path
 
     with torch.device("cuda"):
-        plain: Any = Mamba2Mixer(Mamba2Config(num_hidden_layers=1, chunk_size=64, **SIZES), 0).bfloat16()
+        config = modeling_mamba2.Mamba2Config(num_hidden_layers=1, chunk_size=64, **SIZES)
+        plain: Any = modeling_mamba2.Mamba2Mixer(config, 0).bfloat16()
     mixer = kernelize(copy.deepcopy(plain))
     hidden, grad_output = torch.randn(2, batch, length, mixer.hidden_size, dtype=torch.bfloat16, device="cuda")
     between = torch.randn(batch, length, mixer.intermediate_size, dtype=torch.bfloat16, device="cuda")
@@ -74,7 +76,8 @@ def _contest(batch: int, length: int, training: bool) -> Contest:
 
     def check() -> None:
         part = hidden[:1, :1024]  # the torch path takes too much memory for the whole
-        pairs = zip(run(mixer, part), run(plain.float(), part.float(), plain), strict=True)
+        with torch_path(modeling_mamba2):
+            pairs = zip(run(mixer, part), run(plain.float(), part.float(), plain), strict=True)
         errors = [float((ours - exact).detach().norm() / exact.detach().norm()) for ours, exact in pairs]
         if not all(error <= TOLERANCE for error in errors):
             raise AssertionError(f"the errors against the torch path in f32 are {errors}, above {TOLERANCE}")
