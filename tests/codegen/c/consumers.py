@@ -109,7 +109,7 @@ class Consumers:
         call = like or check_call(op, arguments, out)
         views = calling.views_of(op, arguments, out)
         status, commands = self.in_c(op, calling.c_arguments(call, views, arguments), expected)
-        if expected is None or any(isinstance(one, Launched) and "_copy" in one.symbol for one in expected):
+        if expected is None or any(isinstance(one, Launched) and one.symbol.startswith("opspec_") for one in expected):
             assert status != "OK" and not commands  # C makes no dense copies
         else:
             assert (status, commands) == ("OK", expected), (status, commands, expected)
