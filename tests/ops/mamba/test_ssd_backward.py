@@ -105,6 +105,16 @@ def test_seq_idx_parts_sequences_even_where_one_holds_a_nan(spoiled):
     assert_close([results["initial_state"]], [expected["initial_state"]], np.float32)
 
 
+@pytest.mark.parametrize("lengths", [[1, 2, 9], [37, 1, 30]])
+def test_with_seq_idx_the_rounding_of_a_huge_sequence_stays_in_it(lengths):
+    a, before = with_gradients(by_seq_idx(arguments(lengths, **SIZES["mma"]))), sum(lengths[:2])
+    clean = run(a, "mma")
+    a["x"][:, before:] *= 1e9
+    results = run(a, "mma")
+    for name in PER_TOKEN:
+        np.testing.assert_array_equal(results[name][:, :before], clean[name][:, :before])
+
+
 def test_the_gradient_of_a_steep_decay_is_not_lost_beside_each_tokens_own_term():
     """Each decay is about exp(-20), so what passes from one token to the next is under f32's rounding of the rest."""
     a = with_gradients(arguments([40], **SIZES["mma"]))
