@@ -9,8 +9,8 @@ import typer
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
-from opspec.testing.report import Report
-from opspec.testing.search import Options, is_short, search
+from opspec.testing.report import SHORT_RUN, Report
+from opspec.testing.search import Options, search
 from opspec.testing.targets import find
 from opspec.testing.venue import Venue
 
@@ -46,14 +46,14 @@ def run(
     for report in over_ops(search, targets, options, jobs):
         reports.append(report)
         if not as_json:
-            print(_describe(report, venue, is_short(examples)), flush=True)
+            print(_describe(report, venue), flush=True)
     if as_json:
         print_json([report.to_json() for report in reports])
     if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 
 
-def _describe(report: Report, venue: Venue, short: bool) -> str:
+def _describe(report: Report, venue: Venue) -> str:
     if report.failure:
         return f"FAIL {report.op}: at case {report.cases}\n\n{report.failure}\n"
     reached = len(report.variants) - len(report.unreached_variants)
@@ -67,10 +67,10 @@ def _describe(report: Report, venue: Venue, short: bool) -> str:
     ]
     lines = [f"{report.verdict:4} {report.op}: {', '.join(parts)}"]
     lines += [textwrap.indent(remark, " " * 5) for remark in report.remarks]
-    if venue.backend == "gpu" and (short or not venue.samples_simulator):
+    if venue.backend == "gpu" and (report.short or not venue.samples_simulator):
         lines.append("     races and stray reads were not looked for: only the simulator shows them")
-    if short:
-        lines.append("     a short run: large sizes and extreme values were not tried")
+    if report.short:
+        lines.append(f"     {SHORT_RUN}")
     if report.uncompared:
         lines.append(f"     the reference refused {report.uncompared} cases with a size of 0: only faults were checked")
     if report.unreached_variants:

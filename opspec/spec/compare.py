@@ -110,5 +110,7 @@ def declared_bound(within: Within, expected: np.ndarray, format: Format, argumen
 def is_too_wide(expected: np.ndarray, bound: np.ndarray, format: Format) -> bool | None:
     """Whether most elements could be off by half of their value, and pass. None if there are none to tell by."""
     size = np.abs(wide(expected))
-    telling = (size > max(8 * format.tiny, 2.0**-90)) & (size < format.max)
+    telling = (size > 8 * format.tiny) & (size < format.max)
+    if (unflushed := telling & (size > 2.0**-90)).any():
+        telling = unflushed
     return bool(2 * np.count_nonzero(telling & (2 * bound >= size)) > telling.sum()) if telling.any() else None

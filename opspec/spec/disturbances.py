@@ -15,7 +15,8 @@ def _names(text: str) -> frozenset[str]:
 
 # The steps that round, by what the error is relative to. Any other, such as `maximum` or `floor`, is exact.
 _TO_RESULT = _names("""multiply mul rmul imul divide div truediv rtruediv itruediv reciprocal power pow rpow square
-    sqrt rsqrt cbrt exp exp2 hypot linear softmax arctan arctan2 arcsin arccos cosh""")
+    sqrt rsqrt cbrt exp exp2 hypot linear softmax arctan arctan2 arcsin arccos cosh atan atan2 asin acos
+    rms_norm normalize cosine_similarity""")
 _TO_OPERANDS = _names("add radd iadd subtract sub rsub isub")
 _SUMS = _names("sum mean cumsum")
 _MATMULS = _names("matmul mm bmm einsum dot")

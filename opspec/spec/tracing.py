@@ -29,7 +29,7 @@ class Step:
 Hook = Callable[[Step, np.ndarray], np.ndarray]
 
 _hook: ContextVar[Hook] = ContextVar("hook")
-_LIBRARIES = ("numpy", "scipy")
+_LIBRARIES = ("numpy", "scipy", "math")
 
 
 def _plain(value: Any) -> Any:
@@ -90,7 +90,7 @@ class Traced(np.ndarray):
 
 
 class _Library:
-    """Stands in for NumPy or SciPy, so that `np.asarray(x)` and `np.zeros(n)` give traced arrays too."""
+    """Stands in for NumPy, SciPy or `math`, so that `np.asarray(x)` and `np.zeros(n)` give traced arrays too."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -110,11 +110,17 @@ def _stand_in(value: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         return _result_of(value, args, kwargs, value(*args, **kwargs))
 
-    return call
+    def call_on_numbers(*args: Any, **kwargs: Any) -> Any:
+        result = value(*args, **kwargs)
+        if type(result) is not float or all(isinstance(number, int) for number in args):  # as in `math.log2(size)`
+            return result
+        return float(_hooked(Step(value.__name__, [*map(_plain, args)]), np.float64(result)))
+
+    return call_on_numbers if origin == "math" else call
 
 
 def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of the function in which it, and the helpers in its module, see the stand-ins for NumPy and SciPy."""
+    """A copy of the function in which it, and the helpers in its module, see the stand-ins for the libraries."""
     original, namespace = function.__globals__, dict[str, Any]()
 
     def copy(helper: Any) -> FunctionType:
@@ -147,12 +153,33 @@ def _torch_mode() -> Any:
         readable = isinstance(value, torch.Tensor) and value.dtype in kept and value.device.type == "cpu"
         return value.detach().resolve_neg().numpy() if readable else value
 
+    def normalised(x: Any, rows: int, eps: float, weight: Any, bias: Any, trailing: int = 0) -> Any:
+        centred = x.reshape(rows, -1) - x.reshape(rows, -1).mean(-1, keepdim=True)
+        y = (centred / torch.sqrt((centred * centred).mean(-1, keepdim=True) + eps)).reshape(x.shape)
+        y = y if weight is None else y * weight[(..., *[None] * trailing)]
+        return y if bias is None else y + bias[(..., *[None] * trailing)]
+
+    def layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+        return normalised(x, x.shape[: x.ndim - len(shape)].numel(), eps, weight, bias)
+
+    def group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+        return normalised(x, len(x) * groups, eps, weight, bias, x.ndim - 2)
+
+    # These are traced step by step: a rounded mean moves a whole row, as no change to the inputs does.
+    spelled_out: dict[Any, Any] = {
+        torch.nn.functional.layer_norm: layer_norm,
+        torch.nn.functional.group_norm: group_norm,
+    }
+
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             def again(*arrays: Any) -> Any:
                 tensors = (torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in arrays)
                 return as_numpy(function(*tensors, **(kwargs or {})))
 
+            if function in spelled_out and args[0].numel():
+                with self:
+                    return spelled_out[function](*args, **(kwargs or {}))
             result = function(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor) and isinstance(array := as_numpy(result), np.ndarray):
                 name = getattr(function, "__name__", "").strip("_").removeprefix("special_")

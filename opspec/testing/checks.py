@@ -27,7 +27,7 @@ def check(op: Operation, options: Options) -> Report:
     started, venue = time.monotonic(), options.venue
     pinnable = (*op._declaration.params, "variant")
     op = op.specialize(**{name: values[0] for name, values in options.narrowed.items() if name in pinnable})
-    report = Report(op.__name__, venue.backend, venue.arch, 0, {})
+    report = Report(op.__name__, venue.backend, venue.arch, 0, {}, short=True)
     bundle = current_bundle()
     stored = None if bundle is None else bundle.plans(op._declaration, venue.arch)
     cases = _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored)

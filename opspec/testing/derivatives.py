@@ -25,6 +25,8 @@ from opspec.spec.symbols import Maybe
 _STEP, _COARSE_STEP = 2.0**-24, 2.0**-9  # relative to each element; the second is for a reference that rounds to f32
 _SINGLES = 24  # for each case, shared among the gradients
 _JITTERS = 16
+_MOST_NONFINITE = 8  # elements looked into, for each gradient
+_SQUARE_FITS = 2.0**63
 _TILES = (8, 16, 32, 64, 128, 256)
 
 Point = Mapping[str, np.ndarray]
@@ -42,9 +44,13 @@ def _worst_sum(terms: np.ndarray, independent: bool) -> float:
 
 @dataclass(frozen=True)
 class _Rate:
-    """terms: each output element's share of the rate. doubt: what a kink, or the differences' own rounding, leaves."""
+    """terms: each output element's share of the rate. bend: the gap between the one-sided rates, beyond rounding.
+
+    doubt: what a kink, or the differences' own rounding, leaves.
+    """
 
     terms: np.ndarray
+    bend: float
     doubt: float
 
     @property
@@ -90,6 +96,12 @@ class Derivatives:
         """Each output's rounding in f32, times its gradient."""
         return np.nan_to_num(self.weights * self.joined(self.forward.sensitivities.noise(f32)))
 
+    @cached_property
+    def is_in_range(self) -> bool:
+        """Whether the backward is given no value so large that a NaN or an infinity could follow from it alone."""
+        given = (wide(array) for array in self.backward.arguments.values() if isinstance(array, np.ndarray))
+        return all((np.abs(array) < _SQUARE_FITS).all() for array in (self.centre, *given))
+
 
 class _Gradient:
     """The gradient of one input."""
@@ -127,11 +139,10 @@ class _Gradient:
 
     def check(self, judgement: Judgement, singles: int) -> None:
         finite = np.isfinite(self.got)
-        for index in np.argwhere(~finite & self.used)[:2]:
-            rate = self._rate(self._single(tuple(index)), self.point, self.derivatives.centre)
-            slope = rate.value / self.scale[tuple(index)]
-            if rate.doubt <= abs(rate.value) / 1000 and abs(slope) < self.format.max / 4 and self.x[tuple(index)]:
-                judgement.objection = self._describe(self._single(tuple(index)), rate, rate.doubt)
+        for index in map(tuple, self.rng.permutation(np.argwhere(~finite & self.used))[:_MOST_NONFINITE]):
+            rate = self._rate(direction := self._single(index), self.point, self.derivatives.centre)
+            if self._must_be_finite(index, rate):
+                judgement.objection = self._describe(direction, rate, rate.doubt)
                 return
         self.used &= finite
         self.got = np.where(self.used, self.got, 0)
@@ -145,6 +156,17 @@ class _Gradient:
             if self._miss(direction, rate) > tolerance:
                 judgement.objection = self._describe(*self._narrowed(direction, rate, tolerance))
                 return
+
+    def _must_be_finite(self, index: tuple[int, ...], rate: _Rate) -> bool:
+        """Where the reference is smooth, as a longer step shows: its slope is no less, and its bend is far more."""
+        if not abs(rate.value) / self.scale[index] < self.format.max / 4:
+            return False
+        if rate.doubt <= abs(rate.value) / 1000 and rate.value and self.x[index]:
+            return True
+        centre = self.derivatives.centre
+        short, long = (self._rate(k * self._single(index), self.point, centre, weighted=False) for k in (1, 64))
+        is_pole = not np.abs(short.terms).sum() <= 1.1 * np.abs(long.terms).sum() / 64 + short.doubt
+        return self.derivatives.is_in_range and not is_pole and short.bend <= long.bend / 64 / 8
 
     def _directions(self, singles: int) -> Iterator[np.ndarray]:
         """First along the gradient itself, where a wrong factor adds up. A zero may be at a kink, or a domain's end."""
@@ -186,16 +208,34 @@ class _Gradient:
         centre = self.derivatives.centre
         return _COARSE_STEP if 2 * changed(2.0**-34) < changed(_COARSE_STEP) else _STEP
 
-    def _rate(self, direction: np.ndarray, point: Point, centre: np.ndarray) -> _Rate:
-        step, weights = self._step, self.derivatives.weights
-        right, left = (
-            weights
-            * (self.derivatives.outputs({**point, self.source: point[self.source] + h * direction}) - centre)
-            / h
-            for h in (step, -step)
-        )
-        own = f32.eps if step == _COARSE_STEP else 2.0**-52
-        return _Rate((right + left) / 2, float(np.abs(right - left).sum()) + 4 * own * _norm(weights * centre) / step)
+    def _rate(self, direction: np.ndarray, point: Point, centre: np.ndarray, weighted: bool = True) -> _Rate:
+        """Unless `weighted`, every output's gradient is 1, so that a gradient of 0 hides no pole."""
+        weights = self.derivatives.weights if weighted else 1.0
+
+        def slopes(step: float) -> np.ndarray:
+            moved = self.derivatives.outputs({**point, self.source: point[self.source] + step * direction})
+            change = np.where(moved == centre, 0, moved - centre)  # a masked output may be infinite
+            return np.asarray(weights * change / step)
+
+        right, left = slopes(self._step), slopes(-self._step)
+        gap, blur = float(np.abs(right - left).sum()), self._blur((weights * centre)[(right != 0) | (left != 0)])
+        return _Rate((right + left) / 2, float(np.maximum(gap - 4 * blur, 0)), gap + blur)
+
+    def _blur(self, outputs: np.ndarray) -> float:
+        """How far the reference's own rounding of these outputs moves a rate."""
+        own = f32.eps if self._step == _COARSE_STEP else 2.0**-52
+        return 4 * own * _norm(outputs) / self._step
+
+    def _dependents(self, direction: np.ndarray, rate: _Rate) -> np.ndarray:
+        """The outputs that depend on the elements that move, also where a step is too short to show it."""
+        centre, found = self.derivatives.centre, rate.terms != 0
+        try:
+            for far in (np.nan, self.x + self.scale, self.x - self.scale):
+                moved = np.where(direction != 0, far, self.x)
+                found |= self.derivatives.outputs({**self.point, self.source: moved}) != centre
+        except Exception:  # the reference may refuse such values
+            found[:] = True
+        return np.asarray(found & np.isfinite(centre))
 
     def _miss(self, direction: np.ndarray, rate: _Rate) -> float:
         return abs(float((direction * self.got).sum()) - rate.value)
@@ -210,7 +250,11 @@ class _Gradient:
         if self._miss(direction, rate) > tolerance:
             # A derivative's formula may cancel, as `1 - tanh(x)**2` does, so it is known no better than the outputs.
             noise, reach = self.derivatives.noise, max(1.0, float(np.abs(direction).max()))
-            tolerance += 32 * reach * _norm(noise)
+            dependents = self._dependents(direction, rate)
+            tolerance += 32 * reach * _norm(noise[dependents])
+            tolerance += self._blur((self.derivatives.weights * self.derivatives.centre)[dependents])
+            longer = self._rate(2 * direction, self.point, self.derivatives.centre)
+            tolerance += float(np.nan_to_num(abs(longer.value / 2 - rate.value)))  # 3 times the step's own error
             tolerance += 2 * narrow * self.precision.eps / f32.eps * reach * _worst_sum(noise[rate.terms != 0], True)
         return rate, tolerance
 

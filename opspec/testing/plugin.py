@@ -8,6 +8,7 @@ import pytest
 from opspec.errors import Error
 from opspec.operation import Operation
 from opspec.testing.fuzzer import fuzz
+from opspec.testing.report import SHORT_RUN
 from opspec.testing.targets import find
 from opspec.testing.venue import BACKENDS
 
@@ -59,8 +60,8 @@ class OpItem(pytest.Item):
     def runtest(self) -> None:
         names = ("examples", "seed", "backend", "arch", "strict")
         report = fuzz(self.op, **{name: self.config.getoption(f"opspec_{name}") for name in names})
-        if report.remarks:
-            self.add_report_section("call", "opspec", "\n".join(report.remarks))
+        if remarks := report.remarks + [SHORT_RUN] * report.short:
+            self.add_report_section("call", "opspec", "\n".join(remarks))
         self.user_properties.append(("verdict", report.verdict))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

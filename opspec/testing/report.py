@@ -14,6 +14,8 @@ from opspec.testing.cases import Case
 from opspec.testing.trial import Finding, Outcome
 from opspec.testing.venue import Venue
 
+SHORT_RUN = "a short run: large sizes, extreme values and the bounds of register arrays were not tried"
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -64,6 +66,7 @@ class Report:
     identical: the cases in which both backends gave the same bits. unreached: template lines, by file.
     uncompared: the empty cases that the reference refused, which were checked only for faults.
     unchecked: what makes the verdict incomplete. unsimulated: whether that is a kernel which the simulator cannot run.
+    short: whether the planned cases were left out, so that the verdict covers small sizes and usual values only.
     """
 
     op: str
@@ -82,6 +85,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     unsimulated: bool = False
+    short: bool = False
     _plans: set[str] = field(default_factory=set, repr=False)
     _said: set[object] = field(default_factory=set, repr=False)
     _widths: Counter[tuple[str, bool]] = field(default_factory=Counter, repr=False)

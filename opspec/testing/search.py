@@ -105,7 +105,8 @@ class _Search:
         self.deadline = self.started + (options.seconds or math.inf)
         self.failing: tuple[Case, Finding] | None = None
         self.seen: dict[str, Finding | None] = {}
-        self.is_full = not is_short(options.examples)
+        self.report.short = is_short(options.examples)
+        self.is_full = not self.report.short
         self.is_swept = not self.is_full
         self.lines_rolled: set[Line] = set()
         self.simulated = Counter[object]()

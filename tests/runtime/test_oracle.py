@@ -58,6 +58,10 @@ RIGHT = {
         lambda x: x * (1 + np.vectorize(math.erf)(wide(x) / 2**0.5)) / 2,
         lambda x: x * (ONE + f32.round(np.vectorize(math.erf)(x / 2**0.5))) / 2,
     ),
+    "a loop over math.exp": (
+        lambda x: np.vectorize(lambda v: math.exp(-abs(v)) - 1)(wide(x)),
+        lambda x: np.exp(-abs(x)) - ONE,
+    ),
     "einsum alone": (lambda x: np.einsum("ij,ij->i", wide(x), wide(x)), lambda x: one_at_a_time(x * x)),
     "a sum of nearly equal terms": (lambda x: (wide(x) + 3).sum(1), lambda x: one_at_a_time(x + 3)),
     "a prefix sum": (lambda x: wide(x).cumsum(1), lambda x: x.cumsum(1)),
@@ -98,6 +102,24 @@ def test_a_factor_may_be_flushed_to_zero_though_the_product_is_normal():
 
 def test_small_results_are_tested_too():
     assert "50 of 50" in objection(lambda x: wide(x) * 1e-15, np.zeros(50, np.float32), x=normal(50))
+
+
+def test_results_that_are_all_below_the_bounds_floor_are_said_to_be_untested():
+    assert judged(lambda x: wide(x) * 1e-32, np.zeros(50, np.float32), x=normal(50)).too_wide == {"out": True}
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_torchs_normalisations_allow_for_a_rounded_mean(name):
+    functional = pytest.importorskip("torch").nn.functional
+
+    def reference(x, w):
+        return getattr(functional, name)(x.double(), (2,) if name == "layer_norm" else 1, w.double())
+
+    x, w = normal(2000, 2) + ONE, np.float32([1, -3])
+    centred = x - x.mean(1, keepdims=True)
+    got = centred / np.sqrt((centred * centred).mean(1, keepdims=True) + np.float32(1e-5)) * w
+    assert objection(reference, got, library="torch", x=x, w=w) is None
+    assert objection(reference, got * np.float32(1.0001), library="torch", x=x, w=w)
 
 
 @pytest.mark.parametrize("width", [1, 16])

@@ -86,6 +86,10 @@ def test_where_the_default_is_a_gpu_a_race_that_it_gets_right_is_still_found(mon
         fuzz(kinds.plain("unsynchronised"))
 
 
+def test_a_run_without_the_planned_cases_says_that_it_is_short():
+    assert [run(kinds.plain(), examples=count).to_json()["short"] for count in (4, 32)] == [True, False]
+
+
 def test_a_time_limit_that_cuts_the_planned_cases_short_says_so():
     assert "the time ran out" in run(kinds.plain(), examples=None, seconds=0.01).unchecked[0]
 
