@@ -81,7 +81,7 @@ def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
         else:
             message = f"{type(error).__name__}: {error}" if kind != "fault" else str(error)
             outcome.finding = Finding(
-                kind, f"{message}\n  The call has {describe(case.sizes)}." if case.far else message
+                kind, f"{message}\n  The call has {describe(case.sizes)}." if case.far and kind == "fault" else message
             )
     return outcome
 
