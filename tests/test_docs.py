@@ -25,7 +25,8 @@ FILE_NAME = re.compile(r"(?:#|\{#|//) (\w+\.[\w.]+)( #\})?\n")
 
 
 def run(command, folder, fails=False):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples" / "axpy")])}
+    folders = [str(ROOT), str(ROOT / "examples" / "axpy"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     environment["OPSPEC_TUNING"] = str(folder / "tuning.json")
     done = subprocess.run(
         command, shell=isinstance(command, str), cwd=folder, env=environment, capture_output=True, text=True

@@ -3,6 +3,7 @@
 Where an op has gained arguments or another name, its released function remains, and calls today's with those left out.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 from opspec.codegen.c.signature import Argument, arguments
@@ -46,6 +47,7 @@ _PARAMETERS = {
     "token_saliency": "entropy out B N",
     "weighted_values": "probabilities values aggregates P F BATCH T D",
 }
+_POINTER_TYPES = {("ssd_scan", "initial_state"): "const float *"}  # arrays that have since gained dtypes
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def released(op: Declaration) -> Released | None:
     if (name, kept) == (op.name, list(today)):
         return None
     passed = [n if n in kept else former.split_dtypes.get(n) or _left_out(op, one) for n, one in today.items()]
-    return Released(name, [today[parameter] for parameter in kept], passed)
+    typed = [dataclasses.replace(today[n], c_type=_POINTER_TYPES.get((name, n), today[n].c_type)) for n in kept]
+    return Released(name, typed, passed)
 
 
 def function_name(op: Declaration) -> str:
