@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -23,6 +24,7 @@ MAMBA = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_n
 def saved(folder, architecture="LlamaForCausalLM", **sizes):
     torch.manual_seed(0)
     kind = getattr(transformers, architecture)
+    sizes = copy.deepcopy(sizes)  # a config writes its model_type into the dicts that it is given
     model = kind(kind.config_class(**(sizes if "text_config" in sizes else TEXT | sizes))).bfloat16()
     model.save_pretrained(folder / "in", max_shard_size="100KB")
     return model
