@@ -86,7 +86,8 @@ class Recurrence:
         dy = self.wide(a["grad_y"].astype(np.float64) * silu(z))
         dx, dz, dB, dC = (np.zeros(array.shape) for array in (self.x, self.x, self.B, self.C))
         direct, log_decay, dD = np.zeros(self.step.shape), np.zeros(self.step.shape), np.zeros(self.x.shape[2:])
-        gate = 0 if z is None else self.wide(a["grad_y"].astype(np.float64) * sigmoid(z) * (1 - silu(-z)))
+        # silu's slope is a sum too, whose terms cancel at z = -1.278.
+        gate = 0 if z is None else self.wide(a["grad_y"]) * sigmoid(z) * (1 + self.wide(np.asarray(-silu(-z))))
         gate = np.broadcast_to(gate, dz.shape)
         initial, grad_states = self.states_from(a["initial_state"]), self.states_from(a["grad_final_state"])
         for h, g, (row, tokens) in zip(initial, grad_states, self.spans, strict=True):

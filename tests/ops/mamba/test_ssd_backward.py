@@ -6,6 +6,7 @@ from ml_dtypes import bfloat16
 
 from opspec.ops import ssd_scan
 from opspec.ops.mamba.ssd_backward import ssd_scan_backward
+from opspec.testing import Case, replay
 from tests.ops.mamba.ssd_cases import arguments, assert_close, by_seq_idx
 
 pytestmark = pytest.mark.usefixtures("on_simulated_hopper")
@@ -168,3 +169,14 @@ def test_the_last_of_more_than_two_billion_elements_gets_its_gradients(oracle):
     last = a | {name: a[name][-1:] for name in ("x", "dt", "B", "C")}
     results, alone = (ssd_scan_backward(b["x"], **b)[:2] for b in (a, last))
     assert all(whole[-1:].equal(part) for whole, part in zip(results, alone, strict=True))
+
+
+def test_the_gates_gradient_is_judged_by_its_terms_where_they_cancel():
+    """silu's slope is 0 near z = -1.278, so f32 leaves an absolute error there, however small the gradient is."""
+    declared = ssd_scan_backward._declaration
+    choices = dict.fromkeys(declared.switches, False) | dict.fromkeys(declared.dtypes, "f32")
+    choices |= dict.fromkeys(("D", "z", "cu_seqlens", "grad_final_state"), True)
+    choices |= {"INDEX": "i32", "HEAD_DIM": 33, "STATE_DIM": 128}
+    case = Case("portable", choices, {"BATCH": 1, "LENGTH": 30, "HEADS": 2, "GROUPS": 2, "BOUNDS": 4}, seed=955)
+    assert abs(case.arguments(ssd_scan_backward)["z"] + 1.2785).min() < 0.002
+    replay(ssd_scan_backward, case, backend="sim")
