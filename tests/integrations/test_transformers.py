@@ -159,11 +159,15 @@ def test_autocast_and_checkpointing_train_within_bf16s_rounding(architecture, de
     theirs, ours = pair(architecture, device)
     tokens = prompts(device)
     ours.gradient_checkpointing_enable()
-    with torch.autocast(device, torch.bfloat16):
-        loss = ours.train()(tokens, labels=tokens, use_cache=False).loss
-    loss.backward()
-    theirs.train()(tokens, labels=tokens, use_cache=False).loss.backward()
-    assert_same_gradients(ours, theirs, tolerance=0.1)
+    rounded = copy.deepcopy(theirs)
+    for model in (ours, rounded, theirs):
+        with torch.autocast(device, torch.bfloat16, enabled=model is not theirs):
+            loss = model.train()(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+    for mine, peer, exact in zip(*(model.parameters() for model in (ours, rounded, theirs)), strict=True):
+        # On so small a model, bf16 alone can move the torch path's gradients by more than a tenth.
+        error, peers_error = ((other.grad - exact.grad).abs().max() for other in (mine, peer))
+        assert error <= max(0.1 * exact.grad.abs().max(), peers_error)
 
 
 def test_torch_compile_trains_without_a_break_in_the_graph(device):
