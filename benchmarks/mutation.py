@@ -42,7 +42,7 @@ from opspec.testing.search import Options, samplers, search
 from opspec.testing.subjects import forward_of, subject
 from opspec.testing.targets import find
 from opspec.testing.trial import run_case
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")

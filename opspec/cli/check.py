@@ -14,7 +14,7 @@ from opspec.testing.checks import check
 from opspec.testing.report import Report
 from opspec.testing.search import Options
 from opspec.testing.targets import find
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 
 def run(

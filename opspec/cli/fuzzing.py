@@ -12,7 +12,7 @@ from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_o
 from opspec.testing.report import SHORT_RUN, Report
 from opspec.testing.search import Options, search
 from opspec.testing.targets import find
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 
 def run(

@@ -22,7 +22,7 @@ from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
 from opspec.testing.launchers import run_by_launcher
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 if TYPE_CHECKING:
     from opspec.runtime import sim

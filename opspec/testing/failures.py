@@ -10,7 +10,7 @@ from pathlib import Path
 from opspec.runtime import settings
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 
 def _path(op: Declaration, venue: Venue) -> Path:

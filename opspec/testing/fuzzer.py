@@ -6,7 +6,7 @@ from opspec.testing.cases import Case
 from opspec.testing.report import Failure, Report
 from opspec.testing.search import Options, search
 from opspec.testing.trial import run_case
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 
 def fuzz(

@@ -12,7 +12,7 @@ from opspec.codegen.lowering.choices import describe
 from opspec.operation import Operation
 from opspec.testing.cases import Case
 from opspec.testing.trial import Finding, Outcome
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 SHORT_RUN = "a short run: large sizes, extreme values and the bounds of register arrays were not tried"
 

@@ -27,7 +27,7 @@ from opspec.testing.strategies import cases
 from opspec.testing.subjects import backward_op, forward_of, subject, wanted_gradients
 from opspec.testing.sweep import Sweep
 from opspec.testing.trial import Finding, Outcome, run_case
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 _EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8

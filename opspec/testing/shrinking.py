@@ -9,7 +9,7 @@ from opspec.testing.cases import Case
 from opspec.testing.specialisations import Specialisation
 from opspec.testing.strategies import fitted
 from opspec.testing.trial import Finding, run_case
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 SHRINK_SECONDS = 10.0
 

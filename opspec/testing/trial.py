@@ -25,7 +25,7 @@ from opspec.testing.cases import Case
 from opspec.testing.derivatives import Derivatives
 from opspec.testing.execution import Execution, checked_call
 from opspec.testing.subjects import saving_op
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 
 @dataclass(frozen=True)

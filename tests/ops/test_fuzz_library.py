@@ -8,7 +8,7 @@ from opspec.testing import fuzz, regimes
 from opspec.testing.search import Options, samplers, search
 from opspec.testing.subjects import forward_of
 from opspec.testing.targets import library
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 
 # A backward that has no reference is checked with its forward.
 each_op = pytest.mark.parametrize("op", [op for op in library() if not forward_of(op)], ids=lambda op: op.__name__)

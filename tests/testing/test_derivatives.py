@@ -9,7 +9,7 @@ from opspec.testing import Case, fuzz, replay
 from opspec.testing.checks import check
 from opspec.testing.derivatives import Derivatives
 from opspec.testing.search import Options
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 from tests.samples import trainable
 from tests.testing.samples.kinds import gate
 

@@ -12,7 +12,7 @@ from opspec.testing import Case, failures, fuzz, replay
 from opspec.testing.search import Options, search
 from opspec.testing.targets import find
 from opspec.testing.trial import Outcome
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 from tests.testing.samples.ordinary import deposit, gelu, layer_norm, matmul, planted, prefix_sum, softmax
 
 SIMULATOR = Venue("sim", "sm_90a")

@@ -7,7 +7,7 @@ import pytest
 from opspec import ARCH, ArgumentError, Values, Within, aligned
 from opspec.testing import fuzz, replay
 from opspec.testing.search import Options, search
-from opspec.testing.venue import Venue
+from opspec.testing.fuzz_target import Venue
 from tests.testing.samples import kinds
 
 FAULTS = {
