@@ -38,11 +38,11 @@ from opspec.runtime.store import registry
 from opspec.spec.declaration import Declaration
 from opspec.templates import ROOT
 from opspec.testing.coverage import Line, rendered_lines
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.search import Options, samplers, search
 from opspec.testing.subjects import forward_of, subject
 from opspec.testing.targets import find
 from opspec.testing.trial import run_case
-from opspec.testing.fuzz_target import Venue
 
 BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")
@@ -96,7 +96,7 @@ def hosts_of(targets: list[str], index: int, seed: int) -> list[tuple[Host, set[
     """Some specialisations of each variant, with the lines that Jinja gave them and the lines that became PTX."""
     op, found, seen = find(targets)[index], [], set[Line]()
     for arch in ARCHS if forward_of(op) is None else ():
-        for name, sampler in samplers(op, Options(Venue("sim", arch), seed=seed)):
+        for name, sampler in samplers(op, Options(FuzzTarget("sim", arch), seed=seed)):
             pool = sampler.planned() if arch == ARCHS[0] else []
             for at in filter(None, [*pool[:3], sampler.take()]):
                 rendered = rendered_lines(sampler.op, at.plan)
@@ -151,16 +151,16 @@ def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, 
         mutated = {host.op: Operation(moved(ops[host.op]._declaration, folder)) for host in hosts}
         try:
             for host in itertools.islice(changed_variants(hosts, mutated), most):
-                venue = Venue("sim", host.arch)
+                fuzz_target = FuzzTarget("sim", host.arch)
                 options = Options(
-                    venue, seed=seed, shrink=False, only=[host.variant], compile_ahead=False, patience=PATIENCE
+                    fuzz_target, seed=seed, shrink=False, only=[host.variant], compile_ahead=False, patience=PATIENCE
                 )
                 # The variant's share of a default run.
-                examples = max(32, 100 // len(dict(samplers(ops[host.op], Options(venue)))))
+                examples = max(32, 100 // len(dict(samplers(ops[host.op], Options(fuzz_target)))))
                 report = search(mutated[host.op], dataclasses.replace(options, examples=examples))
                 cases += report.cases
                 if report.failure:
-                    false_alarm = run_case(ops[host.op], report.failure.case, venue).finding
+                    false_alarm = run_case(ops[host.op], report.failure.case, fuzz_target).finding
                     return "false alarm" if false_alarm else report.failure.kind, cases
         except CompileError:
             return "compile", cases

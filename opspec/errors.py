@@ -22,4 +22,4 @@ class KernelFault(Error):
 
 
 class DeviceError(Error):
-    """The driver or the card is missing, or refused a request."""
+    """The driver or the GPU is missing, or refused a request."""

@@ -148,7 +148,7 @@ class Operation(Generic[P]):
     def tune(self, *args: Any, **kwargs: Any) -> "Tuning":
         """Time the variants and Params on copies of these arguments, and save the fastest that is right.
 
-        Later calls in this size class on this kind of card use it. Whatever is pinned is not searched.
+        Later calls in this size class on this kind of GPU use it. Whatever is pinned is not searched.
         """
         from opspec.runtime.call.checks import check_call
         from opspec.runtime.call.runner import naming

@@ -11,7 +11,7 @@ from pathlib import Path
 from opspec.codegen.cuda import diagnostics, nvrtc, signature
 from opspec.codegen.cuda.includes import Includes
 from opspec.codegen.cuda.sources import Sources
-from opspec.codegen.lowering.plan import KernelPlan, Signature
+from opspec.codegen.lowering.plan import CompiledSignature, KernelPlan
 from opspec.errors import CompileError
 
 # nvcc takes `[&] __device__ (int i)` and NVRTC does not, although to NVRTC every lambda is a device function.
@@ -92,7 +92,9 @@ def _compile(kernel: KernelPlan, text: str, arch: str, sources: Sources, edit: C
         binary = _without_other_kernels(binary)
         found = signature.answer(entry, binary.symbol, binary.ptx, [text, *texts])
     if kernel.shared_type:
-        found = (found or Signature(kernel.symbol, [], [], []))._replace(shared=signature.size_answer(binary.ptx))
+        found = (found or CompiledSignature(kernel.symbol, [], [], []))._replace(
+            shared=signature.size_answer(binary.ptx)
+        )
     return replace(binary, signature=found)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from opspec.codegen.cuda import headers
 from opspec.codegen.cuda.waivers import with_waivers
-from opspec.codegen.lowering.plan import Signature
+from opspec.codegen.lowering.plan import CompiledSignature
 from opspec.errors import CompileError
 
 # Warnings 177 and 550 are about unused names: a template need not use every constant that it is given.
@@ -25,7 +25,7 @@ class Binary:
     ptx: str
     log: str
     symbol: str = ""  # the mangled name of the entry, if one was asked for
-    signature: Signature | None = None
+    signature: CompiledSignature | None = None
 
     def _figure(self, pattern: str) -> int:
         return max(map(int, re.findall(pattern, self.log)), default=0)

@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 
-from opspec.codegen.lowering.plan import CType, Entry, Signature
+from opspec.codegen.lowering.plan import CompiledSignature, CType, Entry
 from opspec.spec.formats import FORMATS
 
 _NUMBERS = (None, "i", "u", "bool", "f32", "f64", "f16", "bf16", "e4m3", "e5m2")  # as in lib/signature.cuh
@@ -34,7 +34,7 @@ def question(entry: Entry) -> str:
     return "\n".join([*lines, "1};\n"])  # the PTX would leave out zeros at the end
 
 
-def answer(entry: Entry, symbol: str, ptx: str, texts: Iterable[str]) -> Signature:
+def answer(entry: Entry, symbol: str, ptx: str, texts: Iterable[str]) -> CompiledSignature:
     """`texts` are the user's files, in which the parameters' names are looked up for error messages."""
     table = _TABLE.search(ptx)
     assert table is not None
@@ -43,7 +43,7 @@ def answer(entry: Entry, symbol: str, ptx: str, texts: Iterable[str]) -> Signatu
     sizes, rows = numbers[: entry.count], numbers[entry.count : -1]
     types = [_c_type(*rows[start : start + 5]) for start in range(0, len(rows), 5)]
     declared = (found for text in texts for found in _declarations(entry.name, text) if len(found) == count)
-    return Signature(symbol, next(declared, [""] * count), sizes, types)
+    return CompiledSignature(symbol, next(declared, [""] * count), sizes, types)
 
 
 def size_question(c_type: str) -> str:

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from opspec.codegen.lowering.plan import CType, Entry, KernelPlan, Parameter, Passed, Plan, Signature
+from opspec.codegen.lowering.plan import CompiledSignature, CType, Entry, KernelPlan, Parameter, Passed, Plan
 from opspec.errors import CompileError
 from opspec.spec.entry import Value
 from opspec.spec.expr import show, substitute
@@ -65,13 +65,13 @@ def entry_of(kernel: Kernel, plan: KernelPlan, known: Mapping[str, int], arrays:
     return Entry(function + bracket + with_choices(arguments, plan), kernel.arity, leaves)
 
 
-def bound_plan(plan: Plan, signatures: Sequence[Signature | None]) -> Plan:
+def bound_plan(plan: Plan, signatures: Sequence[CompiledSignature | None]) -> Plan:
     if not any(kernel.entry or kernel.shared_type for kernel in plan.kernels):
         return plan
     return dataclasses.replace(plan, kernels=tuple(map(bound, plan.kernels, signatures)))
 
 
-def bound(kernel: KernelPlan, signature: Signature | None) -> KernelPlan:
+def bound(kernel: KernelPlan, signature: CompiledSignature | None) -> KernelPlan:
     """The kernel as it is launched. Raises if `args` do not fit the function's parameters."""
     if kernel.shared_type and signature is not None:
         kernel = dataclasses.replace(kernel, shared=signature.shared)

@@ -78,7 +78,7 @@ class CType(NamedTuple):
     number: str | None
 
 
-class Signature(NamedTuple):
+class CompiledSignature(NamedTuple):
     """What the compiler found for a kernel's `entry` and its `shared_type`."""
 
     symbol: str
@@ -145,7 +145,7 @@ class Plan:
     prefer: Size
     scratch: tuple[Scratch, ...]
     kernels: tuple[KernelPlan, ...]
-    tuned: bool = False  # if so, `prefer` is the card and the size class that it won on
+    tuned: bool = False  # if so, `prefer` is the GPU and the size class that it won on
 
     @property
     def settings(self) -> Choices:

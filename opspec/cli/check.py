@@ -11,10 +11,10 @@ from opspec.errors import Error
 from opspec.runtime.call.selection import current_bundle
 from opspec.spec.declaration import Declaration
 from opspec.testing.checks import check
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import Report
 from opspec.testing.search import Options
 from opspec.testing.targets import find
-from opspec.testing.fuzz_target import Venue
 
 
 def run(
@@ -27,11 +27,11 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Compare each op with its reference on a few fixed cases. With OPSPEC_BUNDLE, check the bundle's kernels."""
-    venue, bundle = Venue.of(backend, arch), current_bundle()
+    fuzz_target, bundle = FuzzTarget.of(backend, arch), current_bundle()
     ops = [op._declaration for op in find(targets)]
-    present = ops if bundle is None else _held(bundle, ops, venue.arch, all_needed=bool(targets))
+    present = ops if bundle is None else _held(bundle, ops, fuzz_target.arch, all_needed=bool(targets))
     options = [
-        Options(venue, narrowed=allowed) if all(allowed.values()) and op in present else None
+        Options(fuzz_target, narrowed=allowed) if all(allowed.values()) and op in present else None
         for op, allowed in zip(ops, narrow(ops, settings), strict=True)
     ]
     reports = []
@@ -51,7 +51,7 @@ def run(
                 print(f"\n{report.op}: {remark}")
         matching = sum(report.verdict == "ok" for report in reports)
         origin = "" if bundle is None else f" in the bundle {bundle.folder}"
-        print(f"\n{matching} of {len(reports)} ops{origin} match their references on {venue}.")
+        print(f"\n{matching} of {len(reports)} ops{origin} match their references on {fuzz_target}.")
     if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 

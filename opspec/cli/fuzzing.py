@@ -9,10 +9,10 @@ import typer
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import SHORT_RUN, Report
 from opspec.testing.search import Options, search
 from opspec.testing.targets import find
-from opspec.testing.fuzz_target import Venue
 
 
 def run(
@@ -33,27 +33,27 @@ def run(
 ) -> None:
     """Compare kernels with their references on drawn cases, and shrink one that fails."""
     ops = find(targets)
-    venue = Venue.of("sim" if coverage and backend in (None, "auto") else backend, arch)
+    fuzz_target = FuzzTarget.of("sim" if coverage and backend in (None, "auto") else backend, arch)
     seed = random.randrange(10**6) if seed is None else seed
     narrowed = narrow([op._declaration for op in ops], settings)
     options = [
-        Options(venue, examples, seed, seconds, allowed, coverage) if all(allowed.values()) else None
+        Options(fuzz_target, examples, seed, seconds, allowed, coverage) if all(allowed.values()) else None
         for allowed in narrowed
     ]
     if not as_json:
-        print(f"Fuzzing on {venue} with --seed {seed}", flush=True)
+        print(f"Fuzzing on {fuzz_target} with --seed {seed}", flush=True)
     reports = []
     for report in over_ops(search, targets, options, jobs):
         reports.append(report)
         if not as_json:
-            print(_describe(report, venue), flush=True)
+            print(_describe(report, fuzz_target), flush=True)
     if as_json:
         print_json([report.to_json() for report in reports])
     if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 
 
-def _describe(report: Report, venue: Venue) -> str:
+def _describe(report: Report, fuzz_target: FuzzTarget) -> str:
     if report.failure:
         return f"FAIL {report.op}: at case {report.cases}\n\n{report.failure}\n"
     reached = len(report.variants) - len(report.unreached_variants)
@@ -67,7 +67,7 @@ def _describe(report: Report, venue: Venue) -> str:
     ]
     lines = [f"{report.verdict:4} {report.op}: {', '.join(parts)}"]
     lines += [textwrap.indent(remark, " " * 5) for remark in report.remarks]
-    if venue.backend == "gpu" and (report.short or not venue.samples_simulator):
+    if fuzz_target.backend == "gpu" and (report.short or not fuzz_target.samples_simulator):
         lines.append("     races and stray reads were not looked for: only the simulator shows them")
     if report.short:
         lines.append(f"     {SHORT_RUN}")

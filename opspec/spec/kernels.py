@@ -61,7 +61,7 @@ class Kernel:
         name ends in `.j2`. args: what its parameters get, in order: names, sizes, numbers, None, dicts for structs.
     source: the text, in place of a file. include: folders of headers. options: more options for NVRTC.
     shared: bytes of dynamic shared memory, or the name of a C++ type whose size that is.
-    min_blocks: how many blocks should fit on a multiprocessor, which caps registers.
+    min_blocks: how many blocks should fit on an SM, which caps registers.
     define: more names for the template. One that depends only on compile-time values is a `constexpr` and a Jinja
         variable, a string is a Jinja variable, and any other is an `int64_t` argument.
     maps: TMA descriptors, passed under these names.

@@ -160,4 +160,4 @@ def stride(name: str, axis: int) -> Expr:
 
 ARCH = Symbol("ARCH")  # the compute capability, as 80 or 90; compiled in
 SHARED_LIMIT = Symbol("SHARED_LIMIT")  # the bytes of shared memory that one block can have; compiled in
-SM_COUNT = Symbol("SM_COUNT")  # the card's multiprocessors; known only at launch
+SM_COUNT = Symbol("SM_COUNT")  # the GPU's SMs; known only at launch

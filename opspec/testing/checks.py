@@ -23,24 +23,24 @@ _ROUND, _RAGGED = 128, 37
 
 
 def check(op: Operation, options: Options) -> Report:
-    """Of the options, only the venue and the narrowed choices count."""
-    started, venue = time.monotonic(), options.venue
+    """Of the options, only the target and the narrowed choices count."""
+    started, fuzz_target = time.monotonic(), options.fuzz_target
     pinnable = (*op._declaration.params, "variant")
     op = op.specialize(**{name: values[0] for name, values in options.narrowed.items() if name in pinnable})
-    report = Report(op.__name__, venue.backend, venue.arch, 0, {}, short=True)
+    report = Report(op.__name__, fuzz_target.backend, fuzz_target.arch, 0, {}, short=True)
     bundle = current_bundle()
-    stored = None if bundle is None else bundle.plans(op._declaration, venue.arch)
+    stored = None if bundle is None else bundle.plans(op._declaration, fuzz_target.arch)
     cases = _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored)
     if stored is None and (forward := forward_of(op)):
         op, cases = forward, _gradient_cases(forward, op._pins, options)
     for case in cases:
-        outcome = run_case(op, case, venue)
+        outcome = run_case(op, case, fuzz_target)
         report.count(case, outcome)
         if outcome.finding:
-            report.failure = Failure.of(op, case, venue, outcome.finding)
+            report.failure = Failure.of(op, case, fuzz_target, outcome.finding)
             break
     if not report.cases:
-        raise ArgumentError(f"{op.__name__}: found no small call with these settings on {venue.arch}.")
+        raise ArgumentError(f"{op.__name__}: found no small call with these settings on {fuzz_target.arch}.")
     report.close()
     report.seconds = time.monotonic() - started
     return report
@@ -48,10 +48,10 @@ def check(op: Operation, options: Options) -> Report:
 
 def _usual_cases(op: Operation, options: Options) -> Iterator[Case]:
     """Round sizes with the first dtypes and every option off; ragged ones with the last dtypes and every option on."""
-    declaration, venue = op._declaration, options.venue
+    declaration, fuzz_target = op._declaration, options.fuzz_target
     every = list(call_choices(declaration, options.narrowed))
     for wish, ordered in ((_ROUND, every), (_RAGGED, every[::-1])):
-        usable = ((choices, plans(declaration, choices, venue.arch, op._pins)) for choices in ordered)
+        usable = ((choices, plans(declaration, choices, fuzz_target.arch, op._pins)) for choices in ordered)
         choices, candidates = next((entry for entry in usable if entry[1]), ({}, []))
         for plan in candidates if wish == _ROUND else candidates[::-1]:
             if cases := _cases(op, plan, options, wish, plan.variant if "variant" in op._pins else None, choices):
@@ -84,7 +84,7 @@ def _bundled_cases(op: Operation, options: Options, stored: list[Plan]) -> Itera
 
 
 def _cases(op: Operation, plan: Plan, options: Options, wish: int, variant: str | None, choices: Choices) -> list[Case]:
-    sm_count = options.venue.sm_counts[0]
+    sm_count = options.fuzz_target.sm_counts[0]
     space = Sizes(op._declaration, plan, sm_count)
     if space.smallest is None:
         return []

@@ -21,8 +21,8 @@ from opspec.runtime.store import registry
 from opspec.runtime.store.compiled import CompiledPlan
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.launchers import run_by_launcher
-from opspec.testing.fuzz_target import Venue
 
 if TYPE_CHECKING:
     from opspec.runtime import sim
@@ -49,7 +49,7 @@ class Execution:
 
     op: Operation
     case: Case
-    venue: Venue
+    fuzz_target: FuzzTarget
     program: CompiledPlan | None = None
     blocks: int = 0  # of the largest launch
     lines: set[tuple[str, int]] = field(default_factory=set)
@@ -57,15 +57,19 @@ class Execution:
 
     def prepare(self, call: Call) -> None:
         """Choose the program, and compile it."""
-        target = Simulator(self.venue.arch, self.case.sm_count) if self.venue.backend == "sim" else self.venue.staging
+        target = (
+            Simulator(self.fuzz_target.arch, self.case.sm_count)
+            if self.fuzz_target.backend == "sim"
+            else self.fuzz_target.staging
+        )
         self.program, launches, _ = host_calls.prepare(call, self.op._runner.selector, target)
         self.blocks = max((math.prod(launch.grid) for launch in launches), default=0)
 
     def runs(self, fresh_call: Callable[[], Call]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
         """Where each run was, "sim" or "gpu", and what it wrote. Each takes a call of its own."""
-        backends: list[tuple[str, Backend]] = [] if self.venue.backend == "gpu" else [("sim", self._simulator())]
-        if self.venue.backend != "sim":  # whatever is left unwritten cannot be right under both poisons
-            staging = self.venue.staging
+        backends: list[tuple[str, Backend]] = [] if self.fuzz_target.backend == "gpu" else [("sim", self._simulator())]
+        if self.fuzz_target.backend != "sim":  # whatever is left unwritten cannot be right under both poisons
+            staging = self.fuzz_target.staging
             backends += [("gpu", staging), ("gpu", dataclasses.replace(staging, poison=_SECOND_POISON))]
         for where, backend in backends:
             call = fresh_call()
@@ -78,26 +82,26 @@ class Execution:
     def run_rolled(self, call: Call) -> None:
         from opspec.testing.rolled import RolledSimulator
 
-        backend = RolledSimulator(self.venue.arch, self.case.sm_count, self.op._declaration.folder)
+        backend = RolledSimulator(self.fuzz_target.arch, self.case.sm_count, self.op._declaration.folder)
         host_calls.run(call, self.op._runner.selector, backend)
 
     def run_far(self, call: Call) -> None:
-        """On the simulator, whatever the venue. Only a few blocks run, and only an overflow is reported."""
+        """On the simulator, whatever the target. Only a few blocks run, and only an overflow is reported."""
         from opspec.runtime import sim
 
-        backend = Simulator(self.venue.arch, self.case.sm_count, sim.Schedule(sample=True))
+        backend = Simulator(self.fuzz_target.arch, self.case.sm_count, sim.Schedule(sample=True))
         _SparseExecutor(call, self.op._runner.selector, backend).run()
 
     def _simulator(self) -> Simulator:
         from opspec.runtime import sim
 
         case = self.case
-        sm_count = case.sm_count if self.venue.backend == "sim" else self.venue.staging.sm_count
-        # A kernel may count on one block for each multiprocessor being resident.
+        sm_count = case.sm_count if self.fuzz_target.backend == "sim" else self.fuzz_target.staging.sm_count
+        # A kernel may count on one block for each SM being resident.
         resident = max(sm_count, -(-self.blocks // case.waves)) if case.waves > 1 else None
         steps = _MAX_STEPS_WHEN_LONG if case.long else _MAX_STEPS
         schedule = sim.Schedule(resident, case.seed if case.shuffle else None, steps, self.lines, notes=self.notes)
-        return Simulator(self.venue.arch, sm_count, schedule)
+        return Simulator(self.fuzz_target.arch, sm_count, schedule)
 
 
 class _SparseExecutor(HostExecutor):

@@ -13,7 +13,7 @@ BACKENDS = ("auto", "sim", "gpu", "both")
 
 
 @dataclass(frozen=True)
-class Venue:
+class FuzzTarget:
     """Where cases run: `backend` is sim, gpu or both.
 
     samples_simulator: a GPU was chosen by default, so some cases also run on the simulator, which alone shows races.
@@ -24,7 +24,7 @@ class Venue:
     samples_simulator: bool = False
 
     @classmethod
-    def of(cls, backend: str | None = None, arch: str | None = None) -> "Venue":
+    def of(cls, backend: str | None = None, arch: str | None = None) -> "FuzzTarget":
         if backend not in (None, *BACKENDS):
             raise ArgumentError(f"backend is {backend!r}, expected one of: {', '.join(BACKENDS)}.")
         try:

@@ -3,10 +3,10 @@
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
 from opspec.testing.cases import Case
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import Failure, Report
 from opspec.testing.search import Options, search
 from opspec.testing.trial import run_case
-from opspec.testing.fuzz_target import Venue
 
 
 def fuzz(
@@ -31,7 +31,7 @@ def fuzz(
     __tracebackhide__ = True
     if not isinstance(op, Operation):
         raise ArgumentError(f"fuzz takes an op declared with @op, not {op!r}.")
-    report = search(op, Options(Venue.of(backend, arch), examples, seed, seconds, coverage=coverage))
+    report = search(op, Options(FuzzTarget.of(backend, arch), examples, seed, seconds, coverage=coverage))
     if not report.passes(strict):
         raise AssertionError(str(report.failure or "\n".join([f"{report.op}: {report.verdict}", *report.remarks])))
     return report
@@ -40,7 +40,9 @@ def fuzz(
 def replay(op: Operation, case: Case, *, backend: str | None = None, arch: str | None = None) -> None:
     """Run one case again, and raise AssertionError if it fails."""
     __tracebackhide__ = True
-    venue = Venue.of(backend, arch)
-    outcome = run_case(op, case, venue)
+    fuzz_target = FuzzTarget.of(backend, arch)
+    outcome = run_case(op, case, fuzz_target)
     if outcome.finding or outcome.lacking:
-        raise AssertionError(str(Failure.of(op, case, venue, outcome.finding)) if outcome.finding else outcome.lacking)
+        raise AssertionError(
+            str(Failure.of(op, case, fuzz_target, outcome.finding)) if outcome.finding else outcome.lacking
+        )

@@ -1,4 +1,4 @@
-"""What the card can do at best, measured on the clock that times ops."""
+"""What the GPU can do at best, measured on the clock that times ops."""
 
 from dataclasses import dataclass
 from typing import Any

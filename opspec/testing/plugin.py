@@ -7,10 +7,10 @@ import pytest
 
 from opspec.errors import Error
 from opspec.operation import Operation
+from opspec.testing.fuzz_target import BACKENDS
 from opspec.testing.fuzzer import fuzz
 from opspec.testing.report import SHORT_RUN
 from opspec.testing.targets import find
-from opspec.testing.fuzz_target import BACKENDS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from opspec.codegen.lowering.choices import describe
 from opspec.operation import Operation
 from opspec.testing.cases import Case
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.trial import Finding, Outcome
-from opspec.testing.fuzz_target import Venue
 
 SHORT_RUN = "a short run: large sizes, extreme values and the bounds of register arrays were not tried"
 
@@ -26,17 +26,17 @@ class Failure:
     reproduction: str
 
     @classmethod
-    def of(cls, op: Operation, case: Case, venue: Venue, finding: Finding) -> "Failure":
-        venue = Venue("sim", venue.arch) if case.simulated or case.far else venue
+    def of(cls, op: Operation, case: Case, fuzz_target: FuzzTarget, finding: Finding) -> "Failure":
+        fuzz_target = FuzzTarget("sim", fuzz_target.arch) if case.simulated or case.far else fuzz_target
         choices = describe({"variant": case.variant or "any", **case.choices})
         reproduction = (
             f"from opspec.testing import Case, replay\n{_import_line(op)}\n"
             f"case = {case!r}\n"
-            f"replay({op.__name__}, case, backend={venue.backend!r}, arch={venue.arch!r})"
+            f"replay({op.__name__}, case, backend={fuzz_target.backend!r}, arch={fuzz_target.arch!r})"
             f"  # case.arguments({op.__name__}) gives its arrays"
         )
         name = case.specialized(op).__name__ if case.gradient else op.__name__
-        return cls(finding.kind, finding.message, f"{name}[{choices}] on {venue}", case, reproduction)
+        return cls(finding.kind, finding.message, f"{name}[{choices}] on {fuzz_target}", case, reproduction)
 
     def __str__(self) -> str:
         layouts = (f"{name} {layout}" for name, layout in self.case.layouts.items())

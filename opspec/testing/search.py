@@ -19,6 +19,7 @@ from opspec.testing import failures
 from opspec.testing.cases import Case
 from opspec.testing.coverage import Coverage, Line
 from opspec.testing.execution import compile_ahead
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import Failure, Report
 from opspec.testing.shrinking import SHRINK_SECONDS, bulk, shrink_sizes
 from opspec.testing.sizes import WORK
@@ -27,7 +28,6 @@ from opspec.testing.strategies import cases
 from opspec.testing.subjects import backward_op, forward_of, subject, wanted_gradients
 from opspec.testing.sweep import Sweep
 from opspec.testing.trial import Finding, Outcome, run_case
-from opspec.testing.fuzz_target import Venue
 
 _EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8
@@ -45,7 +45,7 @@ class Options:
     patience: the seconds that one large case may take.
     """
 
-    venue: Venue
+    fuzz_target: FuzzTarget
     examples: int | None = None
     seed: int = 0
     seconds: float | None = None
@@ -67,14 +67,14 @@ def search(op: Operation, options: Options) -> Report:
         raise ArgumentError(f"examples is {options.examples}, expected at least 1.")
     if options.seconds is not None and not options.seconds > 0:
         raise ArgumentError(f"The time limit is {options.seconds}, expected a positive number of seconds.")
-    if options.coverage and options.venue.backend == "gpu":
+    if options.coverage and options.fuzz_target.backend == "gpu":
         raise ArgumentError("Coverage is measured on the simulator: choose the backend sim or both.")
     return _Search(op, options).run()
 
 
 def samplers(op: Operation, options: Options) -> Iterator[tuple[str, Sampler]]:
     """For each variant of the op and of its backward, with its name. More follow for subsets of the gradients."""
-    venue, forward = options.venue, forward_of(op)
+    fuzz_target, forward = options.fuzz_target, forward_of(op)
     narrowed = {**options.narrowed, **{name: [value] for name, value in op._pins.items()}}
     declaration = (forward or op)._declaration
     for gradient in [()] * (forward is None) + list(wanted_gradients(declaration)):
@@ -85,7 +85,10 @@ def samplers(op: Operation, options: Options) -> Iterator[tuple[str, Sampler]]:
         for variant in drawn.variants:
             name = variant.name if is_own else f"{drawn.declared_name}.{variant.name}"
             if variant.name in allowed.get("variant", [variant.name]) and name in (options.only or [name]):
-                yield name, Sampler(drawn, variant, venue.arch, venue.sm_counts, allowed, options.seed, gradient)
+                yield (
+                    name,
+                    Sampler(drawn, variant, fuzz_target.arch, fuzz_target.sm_counts, allowed, options.seed, gradient),
+                )
 
 
 class _Stop(BaseException):
@@ -94,11 +97,11 @@ class _Stop(BaseException):
 
 class _Search:
     def __init__(self, op: Operation, options: Options) -> None:
-        self.op, self.options, self.venue = forward_of(op) or op, options, options.venue
+        self.op, self.options, self.fuzz_target = forward_of(op) or op, options, options.fuzz_target
         self.names = {sampler: name for name, sampler in samplers(op, options)}
         self.main = list({name: sampler for sampler, name in reversed(self.names.items())}.values())[::-1]
         counts = dict.fromkeys(self.names.values(), 0)
-        self.report = Report(op.__name__, self.venue.backend, self.venue.arch, options.seed, counts)
+        self.report = Report(op.__name__, self.fuzz_target.backend, self.fuzz_target.arch, options.seed, counts)
         self.declaration, self.is_backward = op._declaration, self.op is not op
         self.coverage = Coverage()
         self.started = time.monotonic()
@@ -122,8 +125,8 @@ class _Search:
         finally:
             self.compiler.shutdown(cancel_futures=True)
         if self.failing:
-            failures.remember(self.declaration, self.venue, self.failing[0])
-            self.report.failure = Failure.of(self.op, self.failing[0], self.venue, self.failing[1])
+            failures.remember(self.declaration, self.fuzz_target, self.failing[0])
+            self.report.failure = Failure.of(self.op, self.failing[0], self.fuzz_target, self.failing[1])
         else:
             self.list_gaps()
         self.report.seconds = time.monotonic() - self.started
@@ -142,20 +145,20 @@ class _Search:
 
     def retry(self) -> None:
         """Try the case that failed last time, unless the declaration has changed so that it no longer fits."""
-        case = failures.recall(self.declaration, self.venue)
+        case = failures.recall(self.declaration, self.fuzz_target)
         if case is None or not any(
             (s.variant.name, s.gradient) == (case.variant, case.gradient) and allows(s.narrowed, case.choices)
             for s in self.names
         ):
-            return failures.forget(self.declaration, self.venue) if case and not self.options.narrowed else None
+            return failures.forget(self.declaration, self.fuzz_target) if case and not self.options.narrowed else None
         try:
-            finding = run_case(self.op, case, self.venue).finding
+            finding = run_case(self.op, case, self.fuzz_target).finding
         except (KeyError, TypeError, ValueError, AttributeError):
             finding = None
         if finding and finding.kind != "refusal":
             self.failing, self.report.cases = (case, finding), 1
             raise _Stop
-        failures.forget(self.declaration, self.venue)
+        failures.forget(self.declaration, self.fuzz_target)
 
     def draw_and_sweep(self) -> None:
         options = self.options
@@ -167,7 +170,7 @@ class _Search:
         if not main:
             needs = "".join(f" It requires {why or condition}." for condition, why in self.declaration.requires_arch)
             raise ArgumentError(
-                f"{self.report.op}: found no call that these variants take on {self.venue.arch}.{needs}"
+                f"{self.report.op}: found no call that these variants take on {self.fuzz_target.arch}.{needs}"
             )
         total = options.examples or max(_EXAMPLES, _EXAMPLES_PER_VARIANT * len(main))
         left = math.inf if options.seconds and not options.examples else max(4, -(-total // len(main)))
@@ -235,24 +238,29 @@ class _Search:
             self.report.note(("refused", axis), f"a call with {describe(case.sizes)} is refused: {finding.message}")
         elif finding:
             shrinks = self.options.shrink and finding.kind not in _FINAL and not case.far
-            self.failing = shrink_sizes(self.op, at, case, finding, self.venue) if shrinks else (case, finding)
+            self.failing = shrink_sizes(self.op, at, case, finding, self.fuzz_target) if shrinks else (case, finding)
             raise _Stop
         return outcome
 
     def try_fresh(self, case: Case) -> tuple[Case, Outcome]:
         """A case that passes, and is the first to reach some line, is run again with rolled loops."""
-        outcome = run_case(self.op, case, self.venue)
+        outcome = run_case(self.op, case, self.fuzz_target)
         tested = (backward_op(self.op, case.gradient) if case.gradient else self.op)._declaration
         self.report.count(case, outcome, f"{tested.declared_name}." if case.gradient and not self.is_backward else "")
         self.coverage.add(tested, outcome)
-        if self.venue.samples_simulator and self.is_full and outcome.launched and not (outcome.finding or case.long):
+        if (
+            self.fuzz_target.samples_simulator
+            and self.is_full
+            and outcome.launched
+            and not (outcome.finding or case.long)
+        ):
             case, outcome = self.also_simulated(case, outcome)
         rolls = self.is_full and settings.may_compile() and outcome.seconds < 2
         if outcome.finding or outcome.lacking or not rolls or outcome.lines <= self.lines_rolled:
             return case, outcome
         self.lines_rolled |= outcome.lines
         rolled = dataclasses.replace(case, rolled=True)
-        outcome.finding = run_case(self.op, rolled, self.venue).finding
+        outcome.finding = run_case(self.op, rolled, self.fuzz_target).finding
         return rolled if outcome.finding else case, outcome
 
     def also_simulated(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
@@ -261,7 +269,7 @@ class _Search:
         if self.simulated[case.variant, case.gradient] > max(_FEWEST_SIMULATED, _EXAMPLES // len(self.main) ** 2):
             return case, outcome
         twin = dataclasses.replace(case, simulated=True)
-        found = run_case(self.op, twin, self.venue)
+        found = run_case(self.op, twin, self.fuzz_target)
         for key, text in found.notes.items():
             self.report.note(key, text)
         if found.lacking:
@@ -282,7 +290,7 @@ class _Search:
         if key not in self.seen:
             if self.failing:
                 case = self.like_failing(case)
-                finding = run_case(self.op, case, self.venue).finding
+                finding = run_case(self.op, case, self.fuzz_target).finding
             else:
                 case, outcome = self.try_fresh(case)
                 finding = outcome.finding

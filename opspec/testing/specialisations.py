@@ -129,7 +129,7 @@ class Sampler:
         return None
 
     def on_any_gpu(self, planned: Specialisation) -> Specialisation:
-        """The same kernels, with a drawn number of multiprocessors."""
+        """The same kernels, with a drawn number of SMs."""
         return self._specialise(dict(planned.plan.choices), planned=False) or planned
 
     def _traits(self, choices: Mapping[str, Choice]) -> list[object]:

@@ -24,8 +24,8 @@ from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
 from opspec.testing.derivatives import Derivatives
 from opspec.testing.execution import Execution, checked_call
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.subjects import saving_op
-from opspec.testing.fuzz_target import Venue
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,18 @@ _KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile
 _LARGE_ADVICE = "If the op is not meant for such magnitudes, state the input's range or `scales` in its Values."
 
 
-def run_case(op: Operation, case: Case, venue: Venue) -> Outcome:
+def run_case(op: Operation, case: Case, fuzz_target: FuzzTarget) -> Outcome:
     from opspec.runtime import sim
 
-    outcome, venue = Outcome(), Venue("sim", venue.arch) if case.simulated else venue
+    outcome, fuzz_target = Outcome(), FuzzTarget("sim", fuzz_target.arch) if case.simulated else fuzz_target
     try:
-        _Trial(op, case, venue, outcome).run()
+        _Trial(op, case, fuzz_target, outcome).run()
     except _Found as found:
         outcome.finding = found.args[0]
     except sim.NotSimulated as error:
         outcome.lacking, outcome.launched = str(error).splitlines()[0], False
-        if venue.backend == "both" and not (case.far or case.rolled):
-            outcome.finding = run_case(op, case, Venue("gpu", venue.arch)).finding
+        if fuzz_target.backend == "both" and not (case.far or case.rolled):
+            outcome.finding = run_case(op, case, FuzzTarget("gpu", fuzz_target.arch)).finding
     except (KernelFault, ArgumentError, CompileError, DeviceError) as error:
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(error, cls))
         if case.data == "nonfinite" and getattr(error, "kind", "") == "trap":
@@ -98,9 +98,9 @@ def _explain(op: Declaration, error: Exception) -> str:
 
 
 class _Trial:
-    def __init__(self, op: Operation, case: Case, venue: Venue, outcome: Outcome) -> None:
-        self.op, self.case, self.venue, self.outcome = op, case, venue, outcome
-        self.execution = Execution(case.specialized(op), case, venue, lines=outcome.lines)
+    def __init__(self, op: Operation, case: Case, fuzz_target: FuzzTarget, outcome: Outcome) -> None:
+        self.op, self.case, self.fuzz_target, self.outcome = op, case, fuzz_target, outcome
+        self.execution = Execution(case.specialized(op), case, fuzz_target, lines=outcome.lines)
         self.tested = self.execution.op._declaration  # the op, or its backward
         self._unspent: list[Call] = []
 
@@ -139,7 +139,7 @@ class _Trial:
         call = self.forward_call(op._declaration, poisoned=True)
         variants = op._declaration.variants
         variant = self.op._pins.get("variant") or variants[self.case.seed % len(variants)].name
-        execution = Execution(saving_op(self.op, str(variant)), self.case, self.venue, notes=self.execution.notes)
+        execution = Execution(saving_op(self.op, str(variant)), self.case, self.fuzz_target, notes=self.execution.notes)
         try:
             execution.prepare(call)
         except ArgumentError:

@@ -17,7 +17,7 @@ from opspec.runtime.sim.engine.order import BlockOrder, Extents
 from opspec.runtime.sim.engine.progress import Progress
 from opspec.runtime.sim.engine.scheduler import Scheduler, Supervision
 from opspec.runtime.sim.engine.watchers import Watcher
-from opspec.runtime.sim.engine.wave import Launch, Wave
+from opspec.runtime.sim.engine.wave import LaunchState, Wave
 from opspec.runtime.sim.ptx.syntax import Function
 from opspec.runtime.sim.reports import Fault, Note
 from opspec.runtime.sim.sanitizer.accumulators import WGMMA_REGISTERS
@@ -81,7 +81,7 @@ def launch(
         _check(kernel.function, block, params)
         order = BlockOrder(grid, _cluster(kernel.function, grid, cluster), schedule.seed, schedule.sample)
         findings = Findings(module.program.waivers, None if schedule.sample else schedule.notes)
-        state = Launch(kernel, order, block, shared_bytes, params, findings, cooperative)
+        state = LaunchState(kernel, order, block, shared_bytes, params, findings, cooperative)
         state.attach(History(memory.timeline, order.count, pdl))
         state.attach(GlobalMemory(memory, module, cooperative))
         watchers: tuple[Watcher, ...] = (ABSENT_LANES, WGMMA_REGISTERS)
@@ -97,7 +97,7 @@ def launch(
                 data[:] = saved
 
 
-def _run(state: Launch, module: Module, memory: Memory, schedule: Schedule, watchers: tuple[Watcher, ...]) -> None:
+def _run(state: LaunchState, module: Module, memory: Memory, schedule: Schedule, watchers: tuple[Watcher, ...]) -> None:
     total, done = state.order.count, 0
     progress = Progress(state.kernel.function.name, total)
     supervision = Supervision(
@@ -124,7 +124,7 @@ def _run_wave(wave: Wave, module: Module, supervision: Supervision) -> None:
     Scheduler(wave, module, supervision).run()
 
 
-def _run_sample(state: Launch, module: Module, memory: Memory) -> None:
+def _run_sample(state: LaunchState, module: Module, memory: Memory) -> None:
     """The blocks that do not run leave data unwritten and flags unset, so other faults may not be real."""
     memory.stop_checking()
     supervision = Supervision((OVERFLOW,), _MAX_STEPS, lambda: 0, lambda wave: None)
@@ -137,7 +137,7 @@ def _run_sample(state: Launch, module: Module, memory: Memory) -> None:
             raise
 
 
-def _resident(state: Launch) -> int:
+def _resident(state: LaunchState) -> int:
     spaces, total = state.kernel.spaces, state.order.count
     shared, local = (sum(item.variable.size for item in spaces[space].placements) for space in ("shared", "local"))
     block_bytes = shared + state.shared_bytes + local * state.block_size

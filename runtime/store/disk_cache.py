@@ -13,7 +13,7 @@ from pathlib import Path
 
 from opspec.codegen.cuda.compiler import Build
 from opspec.codegen.cuda.nvrtc import Binary
-from opspec.codegen.lowering.plan import CType, Signature
+from opspec.codegen.lowering.plan import CompiledSignature, CType
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.part")
@@ -57,7 +57,7 @@ class DiskCache:
             binary = Binary(cubin, header["ptx"], header["log"])
             if header["signature"]:
                 symbol, declarations, sizes, types, shared = header["signature"]
-                signature = Signature(symbol, declarations, sizes, [CType(*row) for row in types], shared)
+                signature = CompiledSignature(symbol, declarations, sizes, [CType(*row) for row in types], shared)
                 binary = dataclasses.replace(binary, symbol=symbol, signature=signature)
             return header["label"], Build(binary, header["files"])
         except (ValueError, KeyError, TypeError):  # written by another version

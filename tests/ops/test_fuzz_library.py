@@ -5,10 +5,10 @@ import pytest
 from opspec.ops import selective_scan, ssd_scan
 from opspec.spec.expr import evaluate
 from opspec.testing import fuzz, regimes
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.search import Options, samplers, search
 from opspec.testing.subjects import forward_of
 from opspec.testing.targets import library
-from opspec.testing.fuzz_target import Venue
 
 # A backward that has no reference is checked with its forward.
 each_op = pytest.mark.parametrize("op", [op for op in library() if not forward_of(op)], ids=lambda op: op.__name__)
@@ -18,20 +18,20 @@ each_op = pytest.mark.parametrize("op", [op for op in library() if not forward_o
 def test_every_variant_matches_the_reference_on_the_simulator(op):
     """Each variant runs on the first of the architectures that has it."""
     launched = set()
-    for venue in (Venue("sim", arch) for arch in ("sm_90a", "sm_80", "sm_75", "sm_120")):
-        here = {name for name, sampler in samplers(op, Options(venue)) if name not in launched and sampler.take()}
+    for fuzz_target in (FuzzTarget("sim", arch) for arch in ("sm_90a", "sm_80", "sm_75", "sm_120")):
+        here = {name for name, sampler in samplers(op, Options(fuzz_target)) if name not in launched and sampler.take()}
         for name in sorted(here):
-            report = search(op, Options(venue, examples=8, only=[name]))
+            report = search(op, Options(fuzz_target, examples=8, only=[name]))
             assert report.passes(), report.failure or report.unchecked
             assert report.variants[name] > 0
         launched |= here
-    assert launched == dict(samplers(op, Options(venue))).keys()
+    assert launched == dict(samplers(op, Options(fuzz_target))).keys()
 
 
 @pytest.mark.parametrize("op", [ssd_scan, selective_scan], ids=lambda op: op.__name__)
 def test_a_full_run_cuts_each_split_scan_into_three_parts_or_more(op):
     tried = 0
-    for _, sampler in samplers(op, Options(Venue("sim", "sm_90a"))):
+    for _, sampler in samplers(op, Options(FuzzTarget("sim", "sm_90a"))):
         defined = [(*sampler.variant.define.items(), *kernel.define.items()) for kernel in sampler.variant.kernels]
         counts = [n for items in defined for name, n in items if name in ("PARTS", "SEGMENTS", "CUTS")]
         if counts := [count for count in counts if not isinstance(count, int) and not sampler.gradient]:

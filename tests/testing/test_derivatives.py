@@ -8,8 +8,8 @@ from opspec.runtime.call.checks import check_call
 from opspec.testing import Case, fuzz, replay
 from opspec.testing.checks import check
 from opspec.testing.derivatives import Derivatives
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.search import Options
-from opspec.testing.fuzz_target import Venue
 from tests.samples import trainable
 from tests.testing.samples.kinds import gate
 
@@ -47,7 +47,7 @@ def test_a_pinned_forward_gives_way_where_it_cannot_take_the_backwards_case():
 
 
 def test_a_quick_check_of_a_backward_without_a_reference_uses_its_forwards():
-    report = check(trainable.wave_backward, Options(Venue("sim", "sm_90a")))
+    report = check(trainable.wave_backward, Options(FuzzTarget("sim", "sm_90a")))
     assert (report.op, report.verdict, report.cases) == ("wave_backward", "ok", 4)
 
 

@@ -9,13 +9,13 @@ from opspec import ARCH, ArgumentError, DeviceError, Operation, Variant
 from opspec.ops import selective_scan
 from opspec.runtime.gpu import device
 from opspec.testing import Case, failures, fuzz, replay
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.search import Options, search
 from opspec.testing.targets import find
 from opspec.testing.trial import Outcome
-from opspec.testing.fuzz_target import Venue
 from tests.testing.samples.ordinary import deposit, gelu, layer_norm, matmul, planted, prefix_sum, softmax
 
-SIMULATOR = Venue("sim", "sm_90a")
+SIMULATOR = FuzzTarget("sim", "sm_90a")
 BUGS = {
     "a bound off by one": (gelu, "i < M * N", "i <= M * N", "out of bounds"),
     "a last element left out": (gelu, "i < M * N", "i + 1 < M * N", "unwritten"),
@@ -120,7 +120,9 @@ def test_replay_passes_a_case_that_is_right():
 def test_a_seed_fixes_the_cases(monkeypatch):
     def cases_of(seed):
         seen = []
-        monkeypatch.setattr("opspec.testing.search.run_case", lambda op, case, venue: seen.append(case) or Outcome())
+        monkeypatch.setattr(
+            "opspec.testing.search.run_case", lambda op, case, fuzz_target: seen.append(case) or Outcome()
+        )
         fuzz(matmul, examples=20, seed=seed, backend="sim")
         return seen
 

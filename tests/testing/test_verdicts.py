@@ -6,8 +6,8 @@ import pytest
 
 from opspec import ARCH, ArgumentError, Values, Within, aligned
 from opspec.testing import fuzz, replay
+from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.search import Options, search
-from opspec.testing.fuzz_target import Venue
 from tests.testing.samples import kinds
 
 FAULTS = {
@@ -25,7 +25,7 @@ FAULTS = {
 
 
 def run(op, **options):
-    return search(op, Options(Venue("sim", "sm_90a"), **{"examples": 32, "shrink": False} | options))
+    return search(op, Options(FuzzTarget("sim", "sm_90a"), **{"examples": 32, "shrink": False} | options))
 
 
 @pytest.mark.parametrize("kind", FAULTS, ids=lambda kind: kind.__name__)

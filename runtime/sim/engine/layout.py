@@ -34,7 +34,7 @@ class Placement:
     start: int
 
 
-class Layout:
+class VariableLayout:
     """Addresses for the variables of one state space, with gaps so that running off one does not reach the next."""
 
     def __init__(self, start: int) -> None:
@@ -62,7 +62,11 @@ class KernelLayout:
     def __init__(self, program: Program, function: Function, module_addresses: dict[Variable | str, int]) -> None:
         self.function = function
         self.register_dtypes: list[np.dtype] = []
-        self.spaces = {"shared": Layout(0), "local": Layout(0), "param": Layout(segment_start(PARAM))}
+        self.spaces = {
+            "shared": VariableLayout(0),
+            "local": VariableLayout(0),
+            "param": VariableLayout(segment_start(PARAM)),
+        }
         self.addresses = module_addresses | {item: self.spaces["param"].place(item) for item in function.params}
         functions = [function, *(item for item in program.functions.values() if not item.is_entry)]
         shared = list(dict.fromkeys(variable for item in functions for variable in item.shared))

@@ -19,7 +19,7 @@ COLUMN = (1 << COLUMN_BITS) - 1
 State = TypeVar("State")
 
 
-class Launch:
+class LaunchState:
     def __init__(
         self,
         kernel: KernelLayout,
@@ -56,7 +56,7 @@ class Launch:
 class Wave:
     """Blocks `first` to `first + count` of a launch's order. A block's position among them is its slot."""
 
-    def __init__(self, launch: Launch, first: int, count: int) -> None:
+    def __init__(self, launch: LaunchState, first: int, count: int) -> None:
         self.launch, self.first = launch, first
         self.blocks: np.ndarray = np.array([launch.order.block_at(place) for place in range(first, first + count)])
         self.width = -(-launch.block_size // 32) * 32

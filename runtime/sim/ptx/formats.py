@@ -20,19 +20,19 @@ F32_TINY = np.float32(2.0**-126)
 _ONE, _HALF_WORD, _UNDER_HALF = (np.array(n, np.uint32) for n in (1, 16, 0x7FFF))  # faster than Python's integers
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     precision: int  # significant bits, with the hidden one
     min_exponent: int  # of the smallest normal number
     largest: float
 
 
 FORMATS = {
-    "f32": Format(24, -126, (2 - 2.0**-23) * 2.0**127),
-    "tf32": Format(11, -126, (2 - 2.0**-10) * 2.0**127),
-    "bf16": Format(8, -126, (2 - 2.0**-7) * 2.0**127),
-    "f16": Format(11, -14, 65504.0),
-    "e4m3": Format(4, -6, 448.0),
-    "e5m2": Format(3, -14, 57344.0),
+    "f32": FloatFormat(24, -126, (2 - 2.0**-23) * 2.0**127),
+    "tf32": FloatFormat(11, -126, (2 - 2.0**-10) * 2.0**127),
+    "bf16": FloatFormat(8, -126, (2 - 2.0**-7) * 2.0**127),
+    "f16": FloatFormat(11, -14, 65504.0),
+    "e4m3": FloatFormat(4, -6, 448.0),
+    "e5m2": FloatFormat(3, -14, 57344.0),
 }
 
 
