@@ -6,6 +6,11 @@ import pytest
 from opspec.runtime.gpu import device
 
 
+def pytest_collection_modifyitems(items):
+    """The library's fuzzing goes first: one of its tests takes minutes, and would keep a worker waiting if last."""
+    items.sort(key=lambda item: item.path.name != "test_fuzz_library.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := device.absence()):
         pytest.skip(f"needs a GPU, but {reason}")
