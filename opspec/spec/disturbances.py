@@ -29,6 +29,7 @@ _ROUNDING = _TO_RESULT | _TO_OPERANDS | _SUMS | _MATMULS | _TO_ONE | _TO_FIRST_O
 _WRAPPING = _names("add subtract multiply matmul square power negative absolute left_shift")
 
 _POOL = 1 << 16
+_LARGEST_LOGIT = 2.0**10  # beyond it, a softmax is still expected to be near 1 at its peak
 
 
 @functools.cache
@@ -60,6 +61,8 @@ def _is_short(array: np.ndarray) -> bool:
 
 def _scale(step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
     size = np.abs(result)
+    if step.name == "softmax" and operands:  # a kernel may take `exp(x - logsumexp(x))`, and round the logsumexp
+        return size * (1 + np.minimum(np.abs(operands[0]), _LARGEST_LOGIT))
     if step.method in ("", "__call__") and step.name in _TO_OPERANDS | _TO_FIRST_OPERAND:
         for operand in operands[: 1 if step.name in _TO_FIRST_OPERAND else 2]:
             size = np.maximum(size, np.abs(operand, dtype=np.float64))

@@ -62,23 +62,35 @@ def _result_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any
 
 
 class Traced(np.ndarray):
-    """`made_by` names the step that gave the array, with `1 + exp(...)` told apart."""
+    """It remembers enough of its making to tell a sigmoid's division and a softmax's from any other.
+
+    made_by: the step that gave the array, with `1 + exp(...)` told apart.
+    logits: for `x - m` and `exp(x - m)`, the m; for any other `exp(x)`, the x.
+    """
 
     made_by = ""
+    logits: Any = None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out, operands = options.pop("out", None), [_plain(value) for value in inputs]
         function = functools.partial(getattr(ufunc, method), **{name: _plain(v) for name, v in options.items()})
         name, makers = ufunc.__name__, [getattr(value, "made_by", "") for value in inputs]
-        step = Step("logistic" if name == "divide" and makers[-1] == "1 + exp" else name, operands, method, function)
-        if out is not None:
+        step = Step(name, operands, method, function)
+        if name == "divide" and makers[-1] == "1 + exp":
+            step = Step("logistic", operands)
+        elif name == "divide" and makers[0] == "exp" and method == "__call__":
+            step = Step("softmax", [inputs[0].logits])
+        if out is None:
+            result = traced(_hooked(step, function(*operands)))
+        else:
             function(*operands, out=tuple(map(_plain, out)))
             if ufunc.nout == 1 and (changed := _hooked(step, plain := _plain(out[0]))) is not plain:
                 plain[...] = changed
-            return out[0] if len(out) == 1 else out
-        result = traced(_hooked(step, function(*operands)))
+            result = out[0] if len(out) == 1 else out
         if isinstance(result, Traced):
-            result.made_by = "1 + exp" if name == "add" and "exp" in makers else name
+            shifted = name == "exp" and makers[0] == "subtract"
+            result.logits = inputs[0].logits if shifted else operands[-1] if name in ("subtract", "exp") else None
+            result.made_by = "1 + exp" if (name, method) == ("add", "__call__") and "exp" in makers else name
         return result
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:

@@ -77,6 +77,39 @@ def test_f32_arithmetic_passes(name, scale):
         assert objection(reference, kernel(x), x=x) is None
 
 
+def softmax_by_division(x):
+    e = np.exp(wide(x) - x.max(1, keepdims=True))
+    return e / e.sum(1)[:, None]
+
+
+def softmax_in_place(x):
+    x = x.astype("float64")
+    x -= x.max(1, keepdims=True)
+    np.exp(x, out=x)
+    x /= x.sum(1, keepdims=True)
+    return x
+
+
+@pytest.mark.parametrize("reference", [softmax_by_division, softmax_in_place, lambda x: x.double().softmax(1)])
+@pytest.mark.parametrize("scale", [1, 100, 2**13, 2**36])
+def test_a_softmax_may_subtract_a_rounded_logsumexp(reference, scale):
+    library = "numpy" if reference in (softmax_by_division, softmax_in_place) else pytest.importorskip("torch").__name__
+    x = normal(3000, 5, scale=scale)
+    peak = x.max(1, keepdims=True)
+    got = np.exp(x - (peak + np.log(np.exp(x - peak).sum(1, keepdims=True))))
+    assert objection(reference, got, library=library, x=x) is None
+    assert objection(reference, got * np.float32(1 + 1e-4 * min(scale, 100)), library=library, x=x)
+
+
+def test_a_softmax_is_not_taken_for_a_sigmoid_whose_error_is_absolute():
+    def reference(x):
+        return (e := np.exp(wide(x))) / e.sum(1, keepdims=True)
+
+    got = f32.round(reference(x := normal(2, 50_000, scale=0.001)))
+    assert objection(reference, got, x=x) is None
+    assert objection(reference, got * np.float32(1.01), x=x)
+
+
 @pytest.mark.parametrize("total", [lambda r: r.sum(1), lambda r: r @ np.ones(96), lambda r: np.einsum("ij->i", r)])
 def test_a_sum_of_rounded_terms_may_cancel(total):
     """No small change to x moves these terms, so only the sum's own rounding can cover the error."""
