@@ -19,6 +19,7 @@ from opspec.spec.formats import Format, bf16, f16, f32
 from opspec.spec.sensitivity import Sensitivities
 
 _SQUARE_FITS = 2.0**63  # a kernel may square a value that its reference does not
+_REORDERED = 2.0**-16  # how far f32 sums of some thousand terms differ by their order
 
 
 @dataclass
@@ -69,6 +70,27 @@ class Oracle:
                 if judgement.objection:
                     break
         return judgement
+
+    def compare_kernels(self, results: Results, others: Results) -> str | None:
+        """For an op with no reference: where two kernels' results differ by more than rounding, predicates aside."""
+        for name, got in results.items():
+            accuracy, format, other = self.op.compare[name], self._format(name), others[name]
+            if isinstance(accuracy, Predicate) or not got.size:
+                continue
+            if isinstance(accuracy, Within):
+                bound = 2 * compare.declared_bound(accuracy, other, format, copies(self.arguments))
+            elif isinstance(accuracy, Sensitivity) and format.kind == "float":
+                # Nothing says how far a sum cancels, so an element may be off by some steps of a typical one.
+                size = np.nan_to_num(np.abs(compare.wide(other)), posinf=0)
+                step = max(format.eps, format_of(accuracy.precision, self.choices).eps, _REORDERED)
+                bound = 2 * step * (size + np.median(size)) + format.tiny
+            elif mismatch := compare.compare_bits(got, other):
+                return mismatch.describe(name)
+            else:
+                continue
+            if mismatch := compare.compare_within(got, other, bound, format)[0]:
+                return mismatch.describe(name)
+        return None
 
     def unused(self, name: str) -> np.ndarray | bool:
         """The elements of a result that may hold anything. In an in-place input, those that the op leaves alone."""

@@ -23,6 +23,7 @@ from opspec.runtime.call.selection import Selector
 from opspec.runtime.oracle import Oracle
 from opspec.runtime.store import registry, tuning
 from opspec.runtime.tuner.workbench import Workbench
+from opspec.spec.compare import Results
 from opspec.spec.expr import evaluate
 from opspec.spec.kernels import Variant
 
@@ -73,6 +74,7 @@ class Search:
         self.oracle = Oracle(bench.call, _AXIS_CAP)
         self.tried: dict[str, Candidate] = {}
         self._verdicts: dict[bytes, str | None] = {}
+        self._first: tuple[Choices, Results] | None = None
 
     def run(self) -> Tuning:
         declared = plans(self.op, self.choices, self.bench.arch)
@@ -160,8 +162,16 @@ class Search:
         for result in results.values():
             digest.update(np.ascontiguousarray(result).reshape(-1).view(np.uint8).data)
         if digest.digest() not in self._verdicts:
-            self._verdicts[digest.digest()] = self.oracle.judge(results).objection
+            self._verdicts[digest.digest()] = self.oracle.judge(results).objection or self._disagreement(pins, results)
         return self._verdicts[digest.digest()]
+
+    def _disagreement(self, pins: Choices, results: Results) -> str | None:
+        """With no reference, the first candidate that ran stands in for it. That is the default, unless it failed."""
+        if self.oracle.expected is not None:
+            return None
+        self._first = first_pins, first = self._first or (pins, results)
+        mismatch = self.oracle.compare_kernels(results, first)
+        return mismatch and f"it differs from {describe(first_pins)}, and the op has no reference: {mismatch}"
 
     def _rematch(self, best: Candidate, default: Candidate) -> tuple[Candidate, Candidate]:
         """The least of many noisy times is too low. The default stays unless it loses again, by more than noise."""

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,6 +81,17 @@ def test_the_fastest_right_candidate_wins_and_the_others_are_explained():
     problems = {(c.pins["BLOCK_DIM"], c.pins["STYLE"]): c.problem for c in result.candidates}
     assert "expected" in problems[128, 1] and "before" in problems[128, 2] and "did not compile" in problems[128, 3]
     assert problems[2048, 0] is not None
+
+
+def test_with_no_reference_a_candidate_must_agree_with_the_default():
+    bench = SimulatedBench(100, larger_and_wronger_is_faster)
+    bench.call = dataclasses.replace(
+        bench.call, op=dataclasses.replace(bench.call.op, reference=lambda x: NotImplemented)
+    )
+    result = search.Search(bench, {"variant": ["even"]}).run()
+    assert result.best.pins == {"variant": "even", "BLOCK_DIM": 128, "STYLE": 0}
+    problems = {(c.pins["BLOCK_DIM"], c.pins["STYLE"]): c.problem for c in result.candidates}
+    assert "differs from variant=even" in problems[128, 1]
 
 
 def test_the_default_stays_unless_it_loses_by_more_than_noise():
