@@ -157,34 +157,46 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
-    """Put in the values that are known, and fold whatever becomes constant."""
-    if isinstance(size, Symbol):
-        return values.get(size.name, size)
-    if not isinstance(size, Node):
-        return size
-    first = substitute(size.args[0], values)
+    """Put in the values that are known, and fold whatever becomes constant. A shared part stays shared."""
+    done: dict[int, Size] = {}
+
+    def visit(part: Size) -> Size:
+        if not isinstance(part, Node):
+            return values.get(part.name, part) if isinstance(part, Symbol) else part
+        if id(part) not in done:
+            done[id(part)] = _folded(part, visit)
+        return done[id(part)]
+
+    return visit(size)
+
+
+def _folded(node: Node, visit: Callable[[Size], Size]) -> Size:
+    first = visit(node.args[0])
     if isinstance(first, int):
-        if size.op == "where":
-            return substitute(size.args[1 if first else 2], values)
-        if size.op in ("and", "or"):
-            return substitute(size.args[1], values) if bool(first) == (size.op == "and") else first
-    args = (first, *(substitute(arg, values) for arg in size.args[1:]))
-    if size.op in ("and", "or") and isinstance(args[1], int):
-        return first if bool(args[1]) == (size.op == "and") else args[1]
+        if node.op == "where":
+            return visit(node.args[1 if first else 2])
+        if node.op in ("and", "or"):
+            return visit(node.args[1]) if bool(first) == (node.op == "and") else first
+    args = (first, *map(visit, node.args[1:]))
+    if node.op in ("and", "or") and isinstance(args[1], int):
+        return first if bool(args[1]) == (node.op == "and") else args[1]
     if not all(isinstance(arg, int) for arg in args):
-        return Node(size.op, args)
+        return node if all(map(operator.is_, args, node.args)) else Node(node.op, args)
     try:
-        return _OPERATORS[size.op][0](*args)
+        return _OPERATORS[node.op][0](*args)
     except ZeroDivisionError:
-        return Node(size.op, args)  # it may sit in a branch that is never taken
+        return Node(node.op, args)  # it may sit in a branch that is never taken
 
 
 def walk(size: Size) -> Iterator[Size]:
-    """Yield the expression and everything inside it."""
-    pending = [size]
+    """Yield the expression and everything inside it. An operation that several others share comes once."""
+    pending, seen = [size], set[int]()
     while pending:
-        yield (part := pending.pop())
-        if isinstance(part, Node):
+        if not isinstance(part := pending.pop(), Node):
+            yield part
+        elif id(part) not in seen:
+            seen.add(id(part))
+            yield part
             pending += part.args[::-1]
 
 
