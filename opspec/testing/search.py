@@ -32,6 +32,7 @@ from opspec.testing.trial import Finding, Outcome, run_case
 _EXAMPLES, _EXAMPLES_PER_VARIANT = 100, 32
 _CASES_PER_COMPILE = 8
 _CASES_PER_TURN = 40
+_CASES_PER_SUBSET = 4  # of the gradients
 _FEWEST_SIMULATED = 12
 _FINAL = ("compile", "device")  # no smaller case would say more, and a GPU that has faulted runs nothing else
 
@@ -181,7 +182,8 @@ class _Search:
                 examples = min(examples, _CASES_PER_COMPILE)  # reach every variant before the time is up
             left -= examples
             turns = [self.turn(sampler, examples, is_first) for sampler in main]
-            turns += [(pool, 4) for sampler, pool in self.pools.items() if is_first and sampler not in main]
+            subsets = [pool for sampler, pool in self.pools.items() if is_first and sampler not in main]
+            turns += [(pool, _CASES_PER_SUBSET if self.is_full else 2) for pool in subsets]
             for pool, count in turns:
                 self.explore(pool, count)
             is_first = False
