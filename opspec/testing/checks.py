@@ -1,6 +1,7 @@
 """A quick check of an op: a few fixed cases, which need only kernels that a plain call or a bundle has."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -25,25 +26,35 @@ _ROUND, _RAGGED = 128, 37
 def check(op: Operation, options: Options) -> Report:
     """Of the options, only the target and the narrowed choices count."""
     started, fuzz_target = time.monotonic(), options.fuzz_target
-    pinnable = (*op._declaration.params, "variant")
-    op = op.specialize(**{name: values[0] for name, values in options.narrowed.items() if name in pinnable})
     report = Report(op.__name__, fuzz_target.backend, fuzz_target.arch, 0, {}, short=True)
-    bundle = current_bundle()
-    stored = None if bundle is None else bundle.plans(op._declaration, fuzz_target.arch)
-    cases = _usual_cases(op, options) if stored is None else _bundled_cases(op, options, stored)
-    if stored is None and (forward := forward_of(op)):
-        op, cases = forward, _gradient_cases(forward, op._pins, options)
-    for case in cases:
-        outcome = run_case(op, case, fuzz_target)
+    for tested, case in _all_cases(op, options):
+        outcome = run_case(tested, case, fuzz_target)
         report.count(case, outcome)
         if outcome.finding:
-            report.failure = Failure.of(op, case, fuzz_target, outcome.finding)
+            report.failure = Failure.of(tested, case, fuzz_target, outcome.finding)
             break
     if not report.cases:
         raise ArgumentError(f"{op.__name__}: found no small call with these settings on {fuzz_target.arch}.")
     report.close()
     report.seconds = time.monotonic() - started
     return report
+
+
+def _all_cases(op: Operation, options: Options) -> Iterator[tuple[Operation, Case]]:
+    """For each combination of the variants and Params that were asked for."""
+    asked = {name: values for name, values in options.narrowed.items() if name in (*op._declaration.params, "variant")}
+    bundle = current_bundle()
+    stored = None if bundle is None else bundle.plans(op._declaration, options.fuzz_target.arch)
+    for values in itertools.product(*asked.values()):
+        pins = dict(zip(asked, values, strict=True))
+        pinned = op.specialize(**pins)
+        if stored is not None:
+            held = [plan for plan in stored if allows({name: [value] for name, value in pins.items()}, plan.settings)]
+            yield from ((pinned, case) for case in _bundled_cases(pinned, options, held))
+        elif forward := forward_of(op):
+            yield from ((forward, case) for case in _gradient_cases(forward, pinned._pins, options))
+        else:
+            yield from ((pinned, case) for case in _usual_cases(pinned, options))
 
 
 def _usual_cases(op: Operation, options: Options) -> Iterator[Case]:

@@ -34,6 +34,11 @@ def test_check_prints_one_table_and_exits_with_1_on_a_finding(command, file):
     assert "1 of 2 ops match" in printed and "replay(gelu, case" in printed
 
 
+def test_check_tries_every_value_that_is_set(command):
+    status, printed = command("check", "dispatch_probability", "--set=variant=portable,wide", "--json")
+    assert status == 0 and json.loads(printed)[0]["variants"].keys() == {"portable", "wide"}
+
+
 def test_check_needs_the_same_kernels_every_time(command, monkeypatch):
     assert command("check", "dispatch_probability")[0] == 0
     monkeypatch.setenv("OPSPEC_JIT", "0")
