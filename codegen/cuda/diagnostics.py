@@ -18,7 +18,10 @@ _HOST_CODE = re.compile(
     r"<<<|\bmain\s*\(|function main|not allowed in JIT mode|\b(?:torch|at|c10)::|\b(?:exit|fprintf|rand)\(|\bthrow\b"
     r"|\bcuda[A-Z]\w+|\bstd::(?:vector|string|cout|cerr|\w*stream|\w+_error)\b"
 )
-_ENTRY_ADVICE = "entry must name one __global__ function, with its namespaces and all of its template arguments."
+_ENTRY_ADVICE = (
+    "entry must name one __global__ function, with its namespaces and all of its template arguments. "
+    "A Param that only entry mentions goes in params=."
+)
 _GUARD = (
     "Put host code, and the headers that only it needs, between `#ifndef __CUDACC_RTC__` and `#endif`, where nvcc "
     "still sees them. Or move the kernel to a header of its own."
@@ -54,6 +57,8 @@ def _advice(errors: list[str], sources: Sources) -> str:
         lines = (sources.text(place[1]) or "").split("\n")
         if any(map(MISREAD_BY_JINJA.search, lines[int(place[2]) - 1 : int(place[2])])):
             return JINJA_ADVICE
+    if place and place[1].startswith("lib/") and re.search(r"\{%|\{\{", errors[0]):
+        return f'opspec\'s headers are Jinja templates. In place of #include, write {{% include "{place[1]}" %}}.'
     missing = next(filter(None, map(_MISSING.search, errors)), None)
     if missing and _NVIDIAS.match(missing[1]) and not _HOST_LIBRARY.match(missing[1]):
         return f"If that is one of NVIDIA's headers, they come with: pip install {headers.PACKAGES}"

@@ -59,6 +59,10 @@ class Tensor:
         values: Domain | None = None,
         unused: Callable[..., Any] | None = None,
     ) -> None:
+        if odd := [axis for axis in shape if isinstance(axis, tuple | list | str)]:
+            raise SpecError(
+                f"Tensor takes each axis as an argument of its own, as in Tensor(f32, Dim('N'), 3), but got {odd[0]!r}."
+            )
         axes = tuple(axis if isinstance(axis, Maybe) else as_size(axis) for axis in shape)
         _assign(self, dtype=as_dtype(dtype), shape=axes, optional=optional, inplace=inplace)
         _assign(self, strided=strided, flat=flat, fill=fill, values=values, unused=unused)

@@ -133,7 +133,7 @@ class Report:
             self.unsimulated = True
             self.leave_unchecked(outcome.lacking, outcome.lacking)
         if not outcome.has_reference:
-            self.leave_unchecked("reference", "the values: the op has no reference, so only faults were looked for")
+            self.leave_unchecked("reference", "the values, since the op has no reference; only faults were looked for")
         if self.backend == "both" and not case.far:
             self.identical = (self.identical or 0) + outcome.identical
         if outcome.program is not None and outcome.launched:

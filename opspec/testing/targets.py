@@ -1,5 +1,6 @@
 """Find the ops that a command's targets name."""
 
+import difflib
 import importlib
 import importlib.util
 import sys
@@ -59,8 +60,10 @@ def _import(name: str) -> ModuleType:
     except (ImportError, ValueError):
         exists = False
     if not exists:
-        names = ", ".join(op.__name__ for op in library())
-        raise ArgumentError(f"{name} is not a library op, a module or a .py file. The library has: {names}.")
+        known = [*(op.__name__ for op in library()), *(path.name for path in Path().glob("*.py"))]
+        near = difflib.get_close_matches(name, known, 1, 0.5)
+        advice = f"Did you mean {near[0]}?" if near else "`opspec list` names the library's."
+        raise ArgumentError(f"{name} is not a library op, a module or a .py file. {advice}")
     return importlib.import_module(name)
 
 

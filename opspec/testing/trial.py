@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opspec.codegen.lowering.choices import describe
-from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault
+from opspec.errors import ArgumentError, CompileError, DeviceError, KernelFault, SpecError
 from opspec.operation import Operation
 from opspec.runtime.call.checks import Call
 from opspec.runtime.oracle import Judgement, Oracle
@@ -59,7 +59,8 @@ class _Found(Exception):
 
 
 _KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile", DeviceError: "device"}
-_LARGE_ADVICE = "If the op is not meant for such magnitudes, state the input's range or `scales` in its Values."
+_EMPTY_ADVICE = "\nNo block ran: the grid is empty at these sizes. Should it be rounded up, with ceil_div?"
+_LARGE_ADVICE = "\nIf the op is not meant for such magnitudes, state the input's range or `scales` in its Values."
 
 
 def run_case(op: Operation, case: Case, fuzz_target: FuzzTarget) -> Outcome:
@@ -88,6 +89,8 @@ def run_case(op: Operation, case: Case, fuzz_target: FuzzTarget) -> Outcome:
 
 def _explain(op: Declaration, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, SpecError):  # ours, which says what is wrong with the reference
+        return str(error)
     last = ([frame for frame in frames if frame.filename == op.reference.__code__.co_filename] or frames)[-1]
     advice = (
         "If the op does not take such a call, say so in its declaration: with a Dim's limits, `requires` or `values`."
@@ -145,7 +148,11 @@ class _Trial:
         except ArgumentError:
             execution.op = op
             execution.prepare(call)
-        _, results = next(execution.runs(lambda: call))
+        try:
+            _, results = next(execution.runs(lambda: call))
+        except KernelFault as fault:
+            fault.args = (f"{fault}\n  while {self.op.__name__} saves arrays for its backward",)
+            raise
         with self.references():
             oracle = Oracle(self.forward_call(op._declaration), long=self.case.long)
             if self.case.data != "nonfinite" and (objection := oracle.judge(results).objection):
@@ -198,7 +205,7 @@ class _Trial:
                     f"NaN or infinity is handled otherwise than in the reference: {judgement.objection}"
                 )
         elif judgement.objection:
-            advice = f"\n{_LARGE_ADVICE}" if case.data == "large" else ""
+            advice = _EMPTY_ADVICE if not outcome.launched else _LARGE_ADVICE if case.data == "large" else ""
             raise _Found(Finding("gradient" if case.gradient else "mismatch", where + judgement.objection + advice))
         elif case.data != "large":
             outcome.error, outcome.too_wide = max(outcome.error, judgement.error), judgement.too_wide

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from opspec.codegen.lowering.steps import Launch, Role
-from opspec.errors import DeviceError
+from opspec.errors import DeviceError, KernelFault
 from opspec.runtime import settings
 from opspec.runtime.arrays.numpy_arrays import aligned_empty
 from opspec.runtime.arrays.view import HOST, View
@@ -161,9 +161,14 @@ class _SimulatorSession:
     def launch(self, program: CompiledPlan, launch: KernelLaunch, parameters: Sequence[bytes]) -> None:
         from opspec.runtime import sim
 
-        module, symbol = simulated_module(program, launch.kernel), program.launchable.kernels[launch.kernel].symbol
+        module, kernel = simulated_module(program, launch.kernel), program.launchable.kernels[launch.kernel]
         geometry = launch.grid, launch.block, launch.shared
-        sim.launch(module, symbol, *geometry, parameters, self.memory, self.schedule, **launch.attributes)
+        try:
+            sim.launch(module, kernel.symbol, *geometry, parameters, self.memory, self.schedule, **launch.attributes)
+        except KernelFault as fault:
+            if entry := program.plan.kernels[launch.kernel].entry:  # the simulator knows only its mangled name
+                fault.args = (str(fault).replace(kernel.symbol, entry.name),)
+            raise
 
 
 def default_backend(announce: bool = True) -> Backend:
@@ -182,5 +187,5 @@ def default_backend(announce: bool = True) -> Backend:
 
 @functools.cache
 def _announce(absence: str) -> None:
-    notice = "Running opspec's kernels on its CPU simulator, since %s. Set OPSPEC_BACKEND=sim to say so yourself."
+    notice = "Running opspec's kernels on its CPU simulator, since %s. Set OPSPEC_BACKEND=sim to silence this notice."
     settings.logger().warning(notice, absence)

@@ -78,6 +78,7 @@ def launching(**options):
         (lambda: variants(Variant("a", [KERNEL], when=N > 1)), "the last variant, a, must have no condition"),
         (lambda: variants(Variant("a", [KERNEL]), Variant("a", [KERNEL])), "two variants are named a"),
         (lambda: variants(Variant("a", [KERNEL], when=aligned("z", 16)), Variant("b", [KERNEL])), r"aligned\('z'\)"),
+        (lambda: Tensor(f32, (N,)), "each axis as an argument of its own"),
         (lambda: launching(grid=lambda n: n), "Expected an integer or an expression"),
         (lambda: launching(grid=(1, 1, 1, 1)), "one to three sizes"),
         (lambda: launching(min_blocks=N), "compiled in, not N"),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opspec import ARCH, ArgumentError, DeviceError, Operation, Variant
+from opspec import ARCH, ArgumentError, DeviceError, Kernel, Operation, Variant
 from opspec.ops import selective_scan
 from opspec.runtime.gpu import device
 from opspec.testing import Case, failures, fuzz, replay
@@ -150,6 +150,13 @@ def test_a_reference_that_raises_is_a_finding_with_its_line():
     op = Operation(dataclasses.replace(gelu._declaration, reference=positive_only))
     with pytest.raises(AssertionError, match=r"test_fuzzer.py:\d+: the reference raised AssertionError"):
         replay(op, Case(None, {"T": "f32"}, {"M": 4, "N": 4}), backend="sim")
+
+
+def test_a_grid_that_is_rounded_down_to_nothing_is_named_as_the_cause():
+    kernel = Kernel("gelu.cu.j2", grid=gelu._declaration.dims["N"] // 128, block=128)
+    op = Operation(dataclasses.replace(gelu._declaration, variants=(Variant("portable", [kernel]),)))
+    with pytest.raises(AssertionError, match="the grid is empty"):
+        replay(op, Case(None, {"T": "f32"}, {"M": 1, "N": 4}), backend="sim")
 
 
 def test_an_empty_case_that_numpy_refuses_is_counted_and_is_no_failure():

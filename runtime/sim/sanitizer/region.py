@@ -48,4 +48,5 @@ class Region:
         return f"byte {offset} of {self.name}"
 
     def extent(self) -> str:
-        return f"{self.end - self.start} bytes"
+        is_unsized = self.end == self.start and self.name.startswith("the dynamic shared")
+        return f"{self.end - self.start} bytes" + " (its size is the Kernel's `shared`)" * is_unsized

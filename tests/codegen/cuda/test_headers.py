@@ -89,6 +89,7 @@ def test_an_error_comes_first_and_without_warnings(tmp_path):
         ("#include <torch/all.h>", "looks like host code.*#ifndef __CUDACC_RTC__"),
         ("__global__ void k() {}\nvoid launch() { k<<<1, 1>>>(); }", "looks like host code"),
         ("#include <vector>\nvoid fill(std::vector<int>& v) {}", "looks like host code"),
+        ('#include "lib/reduce.cuh"', 'write {% include "lib/reduce.cuh" %}'),
         ('#include "mine/gone.h"', r"Kernel\(include="),
         ("#include <cuda_gone.h>", "pip install nvidia-cuda-runtime-cu12"),
         ('void f(int a) { asm("mov.b64 _, {%0,%1};" :: "r"(a), "r"(a)); }', r"k.cu.j2:1.*Jinja.*\{% raw %\}"),

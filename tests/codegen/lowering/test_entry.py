@@ -225,7 +225,7 @@ def test_a_fault_and_coverage_name_the_files_own_lines(copied, monkeypatch):
         "lines not reached in kernels.cu: 12"
     ]
     file.write_text(file.read_text().replace("i < n", "i <= n"))
-    with pytest.raises(KernelFault, match=r"kernels\.cu:10: out of bounds"):
+    with pytest.raises(KernelFault, match=r"kernels\.cu:10: out of bounds.*\n  in [\w:]*scale<float"):
         Operation(find([target])[0]._declaration)(X)
 
 
