@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import types
 from collections.abc import Callable
@@ -30,6 +31,9 @@ _MIXERS = {
     "NemotronHMamba2Mixer",
     "Zamba2MambaMixer",
 }
+_BACKBONES = {"BambaModel", "FalconH1Model", "GraniteMoeHybridModel", "Mamba2Model", "NemotronHModel", "Zamba2Model"}
+_PACKING_KEYWORDS = ("seq_idx", "cu_seq_lens_q", "position_ids")
+_CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # by version and architecture
 
 
 def kernelize(model: Model) -> Model:
@@ -51,6 +55,9 @@ def kernelize(model: Model) -> Model:
     settings = {name: _settings(name or type(model).__name__, mixer) for name, mixer in mixers.items()}
     for name, mixer in mixers.items():
         _replace_forward(mixer, functools.partial(_forward, mixer, settings[name]))
+    for backbone in (module for module in model.modules() if _class_name(module) in _BACKBONES):
+        parameters = tuple(inspect.signature(type(backbone).forward).parameters)[1:]
+        backbone.register_forward_pre_hook(functools.partial(_mark_documents, parameters), with_kwargs=True)
     if version < _HEAD_PASSES_KEYWORDS:
         for head in (module for module in model.modules() if _class_name(module) == "Mamba2ForCausalLM"):
             original = types.MethodType(type(head).forward, head)  # generate() and Trainer read its signature
@@ -71,10 +78,32 @@ def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 def _head_forward(head: Any, *args: Any, **keywords: Any) -> Any:
     """An older Mamba2ForCausalLM drops the keywords that mark packed documents, so hand them to its backbone."""
-    if marks := {name: keywords[name] for name in ("seq_idx", "cu_seq_lens_q") if name in keywords}:
+    if marks := {name: keywords[name] for name in _PACKING_KEYWORDS if name in keywords}:
         head = copy.copy(head)
         vars(head)["backbone"] = functools.partial(head.backbone, **marks)
     return type(head).forward(head, *args, **keywords)
+
+
+def _mark_documents(
+    parameters: tuple[str, ...], _backbone: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Derive `seq_idx` for a batch that only `position_ids` marks as packed, since the mixers never see those.
+
+    The rule is that of transformers' attention masks: in a call with no mask and no cache, a document starts wherever
+    the position does not go up by one. To ask whether any does would synchronise, so all such calls get a `seq_idx`.
+    """
+    given = {**dict(zip(parameters, args, strict=False)), **keywords}
+    positions, inputs = given.get("position_ids"), given.get("input_ids")
+    inputs = given.get("inputs_embeds") if inputs is None else inputs
+    overriding = ("seq_idx", "cu_seq_lens_q", "attention_mask", *_CACHE_KEYWORDS)
+    if positions is None or inputs is None or any(given.get(name) is not None for name in overriding):
+        return args, keywords
+    batch, length = inputs.shape[:2]
+    if positions.shape not in ((batch, length), (1, length), (length,)):
+        raise ArgumentError(f"position_ids has shape {list(positions.shape)}, expected the tokens', {[batch, length]}.")
+    positions = positions.to(inputs.device).expand(batch, length)
+    starts = positions.diff(prepend=positions[:, :1] - 1) != 1
+    return args, {**keywords, "seq_idx": starts.cumsum(1, dtype=torch.int32)}
 
 
 def _settings(name: str, mixer: Any) -> Settings:

@@ -91,7 +91,31 @@ def test_every_architecture_hands_seq_idx_to_its_mixers(architecture, device):
     assert not torch.allclose(seen[0][:, 3], seen[1][:, 3], atol=1e-3)
 
 
-@pytest.mark.parametrize("marks", ["seq_idx", "cu_seq_lens_q"])
+@torch.no_grad()
+@each_architecture
+def test_the_flattening_collators_default_batch_keeps_documents_apart(architecture, device):
+    if architecture == "granite":
+        pytest.importorskip("transformers", minversion="5.27", reason="its older attention mask ignores position_ids")
+    theirs, ours = pair(architecture, device)
+    documents = [prompts(device, 1, length) for length in (3, 1, 3)]
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": document[0].tolist()} for document in documents])
+    mine = ours(**{name: value.to(device) for name, value in batch.items()}, use_cache=False).logits
+    assert_close(mine, torch.cat([theirs(document, use_cache=False).logits for document in documents], dim=1))
+
+
+@torch.no_grad()
+def test_position_ids_mark_documents_only_without_a_mask(device):
+    theirs, ours = pair("bamba", device)
+    tokens, positions = prompts(device), torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=device)
+    masked = (tokens, torch.ones_like(tokens), positions)
+    assert_close(*(model.model(*masked, use_cache=False)[0] for model in (ours, theirs)))
+    packed = ours.model(tokens, None, positions, use_cache=False)[0]  # one row of positions serves the batch
+    assert_close(packed[:, 3:], theirs.model(tokens[:, 3:], use_cache=False)[0])
+    with pytest.raises(ArgumentError, match=r"position_ids has shape \[1, 3\], expected the tokens', \[2, 7\]"):
+        ours(tokens, position_ids=positions[:, :3])
+
+
+@pytest.mark.parametrize("marks", ["seq_idx", "cu_seq_lens_q", "position_ids"])
 def test_packed_documents_train_as_if_each_came_alone(marks, device):
     theirs, ours = pair("mamba2", device)
     documents = [prompts(device, 1, length) for length in (5, 1, 3)]
@@ -176,7 +200,7 @@ def test_torch_compile_trains_without_a_break_in_the_graph(device):
     torch.compiler.reset()
     compiled = torch.compile(ours.train(), fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     for model in (compiled, theirs.train()):
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model(tokens, labels=tokens, position_ids=torch.arange(7, device=device)[None], use_cache=False).loss.backward()
     assert_same_gradients(ours, theirs)
 
 
