@@ -203,18 +203,23 @@ def mix(
 
 
 def mix_step(projected: Tensor, weights: Weights, settings: Settings, conv_state: Tensor, scan_state: Tensor) -> Tensor:
-    """`mix` for one token, with no gradient, in place on both states. `conv_state` is `[batch, channels, kept]`."""
+    """`mix` for one token, with no gradient and no `dt_limit`, in place on both states.
+
+    `conv_state` is `[batch, channels, kept]`. Eager decoding is bound by the host, so this makes as few views as it
+    can, and avoids `split` and `unflatten`, which are wrapped in Python.
+    """
     conv_weight, conv_bias, A, D, dt_bias, norm_weight = weights
-    z, inputs, dt = settings.split_projection(projected[:, 0])
-    convolved = causal_conv1d_steps_by_channel(conv_state, inputs[:, None], conv_weight, conv_bias, silu=settings.silu)
-    x, B, C = settings.split_convolved(convolved[:, 0])
+    batch, parts = projected.shape[0], settings.conv_parts
+    by_head, by_group = (batch, settings.heads, settings.head_dim), (batch, settings.groups, settings.state_dim)
+    z, inputs, dt = projected.split_with_sizes((parts[0], sum(parts), settings.heads), 2)
+    convolved = causal_conv1d_steps_by_channel(conv_state, inputs, conv_weight, conv_bias, silu=settings.silu)
+    x, B, C = convolved.split_with_sizes(parts, 2)
     y: Tensor = ssd_step(
-        *(scan_state, x, dt, A, B, C, usable_with(D, x)),
-        z=settings.by_head(z) if norm_weight is None else None,
+        *(scan_state, x.view(*by_head), dt.squeeze(1), A, B.view(*by_group), C.view(*by_group), usable_with(D, x)),
+        z=z.view(*by_head) if norm_weight is None else None,
         dt_bias=usable_with(dt_bias, x),
         dt_softplus=True,
-        dt_limit=settings.dt_limit,
-    ).flatten(1)
+    )
     if norm_weight is not None:
-        y = gated_rms_norm_rows(y, z, norm_weight, **settings.norm_options())
-    return y[:, None]
+        y = gated_rms_norm_rows(y.flatten(1), z.squeeze(1), norm_weight, **settings.norm_options())
+    return y.view(batch, 1, parts[0])

@@ -148,11 +148,16 @@ def _forward(
         projected = projected * mixer.mup_vector.to(projected.dtype)
     else:
         projected = mixer.in_proj(hidden_states)
-    between = _with_norm if getattr(mixer, "mamba_rms_norm", True) else _between_projections
+    between = _with_norm if _has_norm(mixer) else _between_projections
     y = between(mixer, settings, projected, cache_params if cache is None else cache, seq_idx, attention_mask)
     # Under autocast the projection would cast y back, so casting it to the model's dtype would be two copies.
     result: Tensor = mixer.out_proj(y if torch.is_autocast_enabled(y.device.type) else y.to(dtype))
     return result
+
+
+def _has_norm(mixer: nn.Module) -> bool:
+    """Only Falcon-H1 can lack one. `getattr` with a default is slow on a module that lacks the attribute."""
+    return bool(vars(mixer).get("mamba_rms_norm", True))
 
 
 def _sequence_numbers(offsets: Tensor, hidden_states: Tensor) -> Tensor:
@@ -166,13 +171,14 @@ def _sequence_numbers(offsets: Tensor, hidden_states: Tensor) -> Tensor:
 def _between_projections(
     mixer: Any, settings: Settings, projected: Tensor, cache: Any, seq_idx: Tensor | None, mask: Tensor | None
 ) -> Tensor:
+    conv = mixer.conv1d
     weights = Weights(
-        conv_weight=mixer.conv1d.weight.squeeze(1),
-        conv_bias=mixer.conv1d.bias,
-        A=-torch.exp(mixer.A_log.float()),
+        conv_weight=conv.weight.squeeze(1),
+        conv_bias=conv.bias,
+        A=-torch.exp(mixer.A_log.float()),  # never cached: a write through `.data` would go unnoticed
         D=mixer.D,
         dt_bias=mixer.dt_bias,
-        norm_weight=mixer.norm.weight if getattr(mixer, "mamba_rms_norm", True) else None,
+        norm_weight=mixer.norm.weight if _has_norm(mixer) else None,
     )
     if cache is None:
         return mix(projected, weights, settings, seq_idx=seq_idx, mask=mask)[0]
@@ -184,7 +190,7 @@ def _between_projections(
     if layer.record_past or mask is not None or torch.is_grad_enabled():
         return _mix_with_cache(projected, weights, _decoding(settings), cache, mixer.layer_idx, seq_idx, mask)
     _count_tokens(layer, 1)
-    return mix_step(projected, weights, _decoding(settings), layer.conv_states[0], layer.recurrent_states[0])
+    return mix_step(projected, weights, settings, layer.conv_states[0], layer.recurrent_states[0])
 
 
 _with_norm = force_accelerate_hooks("norm")(_between_projections)
