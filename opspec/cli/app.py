@@ -13,13 +13,13 @@ from opspec.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("list")(listing.run)
-app.command("show")(show.run)
+app.command("show", short_help="Print an op's CUDA, PTX, registers and spills.")(show.run)
 app.command("check")(check.run)
-app.command("fuzz")(fuzzing.run)
+app.command("fuzz", short_help="Compare each op with its reference on generated cases.")(fuzzing.run)
 app.command("build")(build.run)
-app.command("doctor")(doctor.run)
-app.command("tune")(tune.run)
-app.command("bench")(bench.run)
+app.command("doctor", short_help="Check the installation, and run one kernel.")(doctor.run)
+app.command("tune", short_help="Find and save the fastest variant and Params on this GPU.")(tune.run)
+app.command("bench", short_help="Time ops on the GPU, against its limits.")(bench.run)
 app.add_typer(cache.app, name="cache")
 
 

@@ -10,6 +10,7 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, err, expanded, print_json
 from opspec.cli.narrowing import narrow
+from opspec.cli.targets import find
 from opspec.codegen.architecture import canonical
 from opspec.codegen.bundle import destination, writer
 from opspec.codegen.bundle.contents import Narrowed, Specialisation, merged, specialisations, unset_sizes
@@ -27,7 +28,6 @@ from opspec.runtime.store.building import Kernels
 from opspec.spec.declaration import Declaration
 from opspec.spec.forms import form_named
 from opspec.spec.gradients import saving
-from opspec.testing.targets import find
 
 MAX_KERNELS = 5000
 _COUNTED_BEYOND = 1000  # counting a huge build to its end would be slow too

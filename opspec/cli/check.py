@@ -5,6 +5,7 @@ from rich.table import Table
 
 from opspec.cli.console import AsJson, Targets, err, out, print_json
 from opspec.cli.narrowing import narrow
+from opspec.cli.targets import find
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
 from opspec.codegen.bundle.reader import Bundle
 from opspec.errors import Error
@@ -14,7 +15,6 @@ from opspec.testing.checks import check
 from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import Report
 from opspec.testing.search import Options
-from opspec.testing.targets import find
 
 
 def run(
@@ -49,9 +49,8 @@ def run(
         for report in reports:
             for remark in report.remarks:
                 print(f"\n{report.op}: {remark}")
-        matching = sum(report.verdict == "ok" for report in reports)
         origin = "" if bundle is None else f" in the bundle {bundle.folder}"
-        print(f"\n{matching} of {len(reports)} ops{origin} match their references on {fuzz_target}.")
+        print(f"\n{_conclusion(reports, origin, fuzz_target)}")
     if not all(report.passes(strict) for report in reports):
         raise typer.Exit(1)
 
@@ -68,6 +67,16 @@ def _held(bundle: Bundle, ops: list[Declaration], arch: str, all_needed: bool) -
     return held
 
 
+def _conclusion(reports: list[Report], origin: str, fuzz_target: FuzzTarget) -> str:
+    """An op that could not be compared, as one with no reference, must not read as one that did not match."""
+    judged = [report for report in reports if report.verdict != "incomplete"]
+    matching = sum(report.verdict == "ok" for report in judged)
+    lines = [f"{matching} of {len(judged)} ops{origin} match their references on {fuzz_target}."] if judged else []
+    if incomplete := ", ".join(report.op for report in reports if report.verdict == "incomplete"):
+        lines.append(f"No fault was found in {incomplete} on {fuzz_target}, but not everything could be checked.")
+    return "\n".join(lines)
+
+
 def _table(reports: list[Report]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("op", no_wrap=True)
@@ -76,7 +85,7 @@ def _table(reports: list[Report]) -> Table:
     table.add_column("error / bound", justify="right", no_wrap=True)
     table.add_column("result", no_wrap=True)
     for report in reports:
-        error = "" if report.failure else f"{report.error:.2f}" if report.error else "0"
+        error = "" if report.verdict != "ok" else f"{report.error:.2f}" if report.error else "0"
         result = f"FAIL ({report.failure.kind})" if report.failure else report.verdict
         table.add_row(report.op, ", ".join(report.variants), str(report.cases), error, result)
     return table

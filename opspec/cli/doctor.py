@@ -41,8 +41,8 @@ def _driver() -> Iterator[Finding]:
         yield Finding("driver", "problem", f"supports only CUDA {major}.{minor}", "Install driver 525 or later.")
         return
     yield Finding("driver", "ok", f"supports CUDA {major}.{minor}")
-    for card in map(gpu.get, range(gpu.count())):
-        yield Finding("card", "ok", f"{card.ordinal}: {card.name}, {card.arch}, {card.sm_count} SMs")
+    for device in map(gpu.get, range(gpu.count())):
+        yield Finding("card", "ok", f"{device.ordinal}: {device.name}, {device.arch}, {device.sm_count} SMs")
 
 
 def _compiler() -> Iterator[Finding]:
@@ -130,8 +130,7 @@ def run(as_json: AsJson = False) -> None:
         print_json([asdict(finding) for finding in findings])
     else:
         for finding in findings:
-            print(
-                f"{finding.status:8} {finding.subject:7} {finding.text}", *filter(None, [finding.fix]), sep=f"\n{'':17}"
-            )
+            subject = "GPU" if finding.subject == "card" else finding.subject  # the JSON keeps its released name
+            print(f"{finding.status:8} {subject:7} {finding.text}", *filter(None, [finding.fix]), sep=f"\n{'':17}")
     if any(finding.status == "problem" for finding in findings):
         raise typer.Exit(1)

@@ -8,11 +8,11 @@ import typer
 
 from opspec.cli.console import AsJson, Targets, print_json
 from opspec.cli.narrowing import narrow
+from opspec.cli.targets import find
 from opspec.cli.workers import Arch, BackendName, Jobs, Settings, Strict, over_ops
 from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.report import SHORT_RUN, Report
 from opspec.testing.search import Options, search
-from opspec.testing.targets import find
 
 
 def run(

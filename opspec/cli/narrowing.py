@@ -21,6 +21,11 @@ def narrow(
         if not equals or not values:
             raise ArgumentError(f"--set {setting}: expected NAME=VALUE, or NAME=VALUE,VALUE.")
         holders = [(op, found) for op, found in zip(ops, narrowed, strict=True) if name in settable(op, sizes)]
+        if not holders and any(name in op.dims for op in ops):
+            raise ArgumentError(
+                f"--set {setting}: {name} is not compiled in, so only tune and bench can set it. "
+                "To limit the sizes that the op takes, give its Dim a min and a max."
+            )
         if not holders:
             names = ", ".join(dict.fromkeys(name for op in ops for name in settable(op, sizes)))
             raise ArgumentError(f"--set {setting}: there is nothing named {name} to set. There are: {names}.")

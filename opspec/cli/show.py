@@ -1,11 +1,14 @@
 """`opspec show`"""
 
+import itertools
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from opspec.cli.console import AsJson, print_json
 from opspec.cli.narrowing import narrow
+from opspec.cli.targets import find
 from opspec.codegen.architecture import canonical
 from opspec.codegen.cuda import compiler
 from opspec.codegen.lowering.choices import Choice, call_choices
@@ -16,7 +19,6 @@ from opspec.runtime.call import host_calls
 from opspec.runtime.store import registry
 from opspec.spec.declaration import Declaration
 from opspec.spec.summary import summary
-from opspec.testing.targets import find
 
 _LISTINGS = ("cuda", "ptx")
 
@@ -27,7 +29,7 @@ def run(
     settings: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="NAME=VALUE", help="Choose a dtype, flag, optional input, size, Param or variant."
+            "--set", metavar="NAME=V1,V2", help="Choose a dtype, flag, optional input, static size, Param or variant."
         ),
     ] = None,
     cuda: Annotated[bool, typer.Option("--cuda", help="Print only the CUDA.")] = False,
@@ -40,7 +42,11 @@ def run(
     except CompileError as error:
         raise ArgumentError(str(error)) from None
     ops = [op._declaration for op in find([target])]
-    reports = [_report(op, _plan(op, narrowed, arch)) for op, narrowed in zip(ops, narrow(ops, settings), strict=True)]
+    reports = [
+        _report(op, _plan(op, combination, arch))
+        for op, narrowed in zip(ops, narrow(ops, settings), strict=True)
+        for combination in _combinations(narrowed)
+    ]
     if as_json:
         return print_json(reports)
     only = [listing for listing, wanted in zip(_LISTINGS, (cuda, ptx), strict=True) if wanted]
@@ -50,6 +56,12 @@ def run(
                 print(f"// {listing.upper()} of {kernel['symbol']}\n{kernel[listing]}")
         if not only:
             _print_summary(report)  # last, where a terminal leaves it in view
+
+
+def _combinations(narrowed: dict[str, list[Choice]]) -> Iterator[dict[str, list[Choice]]]:
+    """One for each combination of the values that were set. A name with no value that fits the op stays empty."""
+    alternatives = [[[value] for value in values] or [[]] for values in narrowed.values()]
+    return (dict(zip(narrowed, values, strict=True)) for values in itertools.product(*alternatives))
 
 
 def _plan(op: Declaration, narrowed: dict[str, list[Choice]], arch: str) -> Plan:

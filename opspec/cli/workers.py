@@ -8,11 +8,11 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from opspec.cli.targets import find
 from opspec.errors import Error
 from opspec.operation import Operation
 from opspec.runtime import settings
 from opspec.testing.report import Report
-from opspec.testing.targets import find
 
 T = TypeVar("T")
 _Task = tuple[Callable[[Operation, T], Report], Sequence[str] | None, int, T]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opspec.cli.narrowing import narrow
+from opspec.cli.targets import find
 from opspec.codegen.lowering.choices import Choice, call_choices, describe, example_size
 from opspec.errors import ArgumentError
 from opspec.operation import Operation
@@ -15,7 +16,6 @@ from opspec.runtime.call.checks import Call, check_call
 from opspec.spec.arguments import Flag, Scalar
 from opspec.spec.declaration import Declaration
 from opspec.testing.cases import Case
-from opspec.testing.targets import find
 
 _ELEMENTS_LOG2 = 24  # shared among the Dims, for an op that declares no example
 

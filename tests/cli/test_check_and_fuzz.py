@@ -4,6 +4,7 @@ import pytest
 
 from opspec.cli.app import main
 from opspec.runtime.store import registry
+from tests.commands import copy_of_axpy
 from tests.testing.samples.ordinary import gelu, planted
 
 
@@ -37,6 +38,14 @@ def test_check_prints_one_table_and_exits_with_1_on_a_finding(command, file):
 def test_check_tries_every_value_that_is_set(command):
     status, printed = command("check", "dispatch_probability", "--set=variant=portable,wide", "--json")
     assert status == 0 and json.loads(printed)[0]["variants"].keys() == {"portable", "wide"}
+
+
+def test_check_does_not_count_an_op_without_a_reference_as_a_mismatch(command, tmp_path):
+    original, _ = copy_of_axpy(tmp_path / "ops")
+    file = original.with_name("unreferenced.py")
+    file.write_text(original.read_text().replace("return a *", "return NotImplemented  #"))
+    status, printed = command("check", str(file), "--set", "T=f32")
+    assert status == 0 and "No fault was found in axpy" in printed and "ops match" not in printed
 
 
 def test_check_needs_the_same_kernels_every_time(command, monkeypatch):

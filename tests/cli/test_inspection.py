@@ -32,6 +32,31 @@ def test_list_has_every_public_op(opspec):
     assert "Return a * x + y." in opspec("list", f"{AXPY}:axpy")
 
 
+def test_list_gives_the_public_ops_a_row_each_and_only_names_the_others(opspec):
+    table, internal = opspec("list").split("\nInternal ops")
+    assert [line.split()[0] for line in table.splitlines()[1:] if line[0] != " "] == sorted(ops.__all__)
+    assert "ssd_scan_backward" in internal and "Variants: portable" in opspec("list", AXPY)
+
+
+def test_show_gives_each_value_that_is_set(opspec):
+    reports = opspec("show", AXPY, "--arch", "sm_80", "--set", "T=f16,f32", "--json")
+    assert [report["specialisation"].split(", ")[1] for report in reports] == ["T=f16", "T=f32"]
+
+
+@pytest.mark.parametrize(
+    "line, words, lines",
+    [
+        ("N = Dim('N')", "NameError: name 'Dim' is not defined", 5),
+        ("def axpy()", "SyntaxError", 4),
+        ("opspec.Dim('N') / 2", "mistaken.py:2: Sizes are integers", 1),
+    ],
+)
+def test_a_mistake_in_the_users_file_is_shown_without_our_frames(opspec, tmp_path, line, words, lines):
+    (tmp_path / "mistaken.py").write_text(f"import opspec\n{line}\n")
+    text = opspec("list", str(tmp_path / "mistaken.py"), status=1)
+    assert words in text and text.count("mistaken.py") == 1 and len(text.splitlines()) <= lines
+
+
 def test_show_gives_the_declaration_the_listings_and_the_resources(opspec):
     text = opspec("show", AXPY, "--arch", "sm_80", "--set", "T=bfloat16", "--set", "BLOCK_DIM=512")
     for part in (
@@ -51,6 +76,8 @@ def test_show_gives_the_declaration_the_listings_and_the_resources(opspec):
         (["show", "no_such_op"], "is not a library op"),
         (["show", "gone.py"], "There is no file gone.py"),
         (["show", f"{AXPY}:other"], "It has: axpy"),
+        (["check", "examples/axpy/axpy.cu.j2"], "a target is the Python file that declares its op"),
+        (["fuzz", AXPY, "--set", "N=4"], "only tune and bench can set it"),
         (["show", "json"], "declares no op"),
         (["show", AXPY, "--set", "T=f64"], "It can be: f32, f16, bf16"),
         (["show", AXPY, "--set", "Q=1"], "nothing named Q"),
