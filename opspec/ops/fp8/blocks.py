@@ -88,13 +88,13 @@ def _quantise(xs: np.ndarray, pow2: bool, eps: float, keep_stack: bool) -> tuple
 def fused_stack_quant(
     xs: Any, *, pow2: bool = False, eps: float = 0.0, keep_stack: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Stack the matrices `xs` and quantise them; return the codes `[N*M, K]` and each 128 x 128 block's scale.
+    """Stack the matrices `xs` and quantise them; return e4m3 `[N*M, K]` and each 128 x 128 block's scale.
 
     For each block, `s = 448 / max(eps, largest |x|)` ignoring NaN, `q = x * s` rounded to e4m3, and `scale = 1 / s`.
     `s` is 1 for a block of zeros, and the largest value of the input's dtype if the quotient overflows. With `pow2` it
     is rounded down to a power of two. Blocks start anew in each matrix.
 
-    With `keep_stack` both results have a first axis of `N`. That is the form for `block_dequant`.
+    With `keep_stack` both results have a first axis of `N`. Pass that form to `block_dequant`.
     """
     return _quantise(xs, pow2, eps, keep_stack)
 
@@ -113,7 +113,7 @@ def fused_stack_quant(
 def fused_stack_transpose_quant(
     xs: Any, *, pow2: bool = False, eps: float = 0.0, keep_stack: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `fused_stack_quant`, with each matrix transposed first: the codes are `[N*K, M]`, or `[N, K, M]`."""
+    """As `fused_stack_quant`, with each matrix transposed first: `q` is `[N*K, M]`, or `[N, K, M]`."""
     return _quantise(xs.transpose(0, 2, 1), pow2, eps, keep_stack)
 
 
@@ -129,5 +129,5 @@ def fused_stack_transpose_quant(
     example={"BATCH": 8, "M": 7168, "K": 4096},
 )
 def block_dequant(q: np.ndarray, scale: np.ndarray, *, dtype: Any = bf16) -> np.ndarray:
-    """Multiply each code by its 128 x 128 block's scale in f32, and round to `dtype`."""
+    """Multiply each element of `q` by its 128 x 128 block's scale in f32, and round to `dtype`."""
     return q.astype(np.float32) * _per_element(scale, q.shape)

@@ -73,7 +73,7 @@ def _quantise(values: np.ndarray, dtype: np.dtype, pow2: bool, eps: float) -> tu
 def group_quant(
     x: np.ndarray, *, pow2: bool = False, eps: float = 0.0, column_major_scales: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Quantise `[..., K]`; return the codes `[..., K]` and a scale for each 128 columns, `[..., ceil(K / 128)]`.
+    """Quantise `[..., K]`; return e4m3 `[..., K]` and a scale for each 128 columns, `[..., ceil(K / 128)]`.
 
     The rule is `fused_stack_quant`'s. With `column_major_scales` the scales have the strides that DeepGEMM reads: 1
     between rows, and the number of rows, rounded up to a multiple of 4, between columns.
@@ -158,5 +158,5 @@ def swiglu_quant(
     example={"ROWS": 16384, "K": 7168},
 )
 def group_dequant(q: np.ndarray, scale: np.ndarray, *, dtype: Any = bf16) -> np.ndarray:
-    """Multiply each code by its 1 x 128 group's scale in f32, and round to `dtype`."""
+    """Multiply each element of `q` by its 1 x 128 group's scale in f32, and round to `dtype`."""
     return q.astype(np.float32) * _per_element(scale, q.shape[-1])

@@ -90,7 +90,7 @@ def causal_conv1d_step(
 ) -> np.ndarray:
     """Return `causal_conv1d`'s result for one more token, and move that token into `state`, in place.
 
-    A state holds its sequence's latest inputs, the oldest first: `WIDTH - 1` of them, as a final state does, or more.
+    A state holds its sequence's latest `KEPT` inputs, oldest first. A final state of `causal_conv1d` is one.
     With `slots`, all distinct, row `b` uses `state[slots[b]]`; a slot equal to `pad_slot` or out of range gives zeros
     and changes nothing.
     """

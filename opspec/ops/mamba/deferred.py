@@ -138,9 +138,9 @@ def ssd_deferred_step(
 ) -> np.ndarray:
     """Return `ssd_step`'s y for each new token, but put the token into its slot's cache and leave `state` as it is.
 
-    A slot's true state is `state` advanced by its cached tokens. `counts[slot]` is how many those are: the earlier
-    ones, and the latest call's. Zeros are an empty cache. With `accepted`, only that many of the latest call's tokens
-    are kept. If the new tokens do not fit after the kept ones, those are first folded into `state`.
+    A slot's true state is `state` advanced by its cached tokens. `counts[slot]` holds two numbers: the tokens cached
+    by earlier calls, and by the latest. Zeros are an empty cache. With `accepted`, only that many of the latest call's
+    tokens are kept. If the new tokens do not fit, the kept ones are first applied to `state` and leave the cache.
 
     Each row of `x` is a sequence with one new token, unless `cu_seqlens` gives each sequence's rows. Rows outside
     every sequence give zeros. A sequence with more than CAPACITY new tokens gives NaN and changes nothing.

@@ -57,7 +57,7 @@ def gated_rms_norm_rows(
     eps: float = 1e-5,
     norm_before_gate: bool = False,
 ) -> np.ndarray:
-    """`gated_rms_norm` for a matrix, with the size of a group stated."""
+    """`gated_rms_norm` for a 2-D `x`, with an explicit `group_size`."""
     gate = 1 if z is None else z.astype(np.float64) * sigmoid(z.astype(np.float64))
     values = x.astype(np.float64) * (1 if norm_before_gate else gate)
     y = values / np.sqrt(group_means(values * values, group_size) + eps) * weight.astype(np.float64)
