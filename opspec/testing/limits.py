@@ -1,4 +1,4 @@
-"""What the GPU can do at best, measured on the clock that times ops."""
+"""What the GPU can do at best, measured on the clock that times ops, for `opspec bench` and the benchmark."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from opspec.spec.formats import f32
 from opspec.spec.kernels import Kernel
 from opspec.spec.symbols import Dim
 
-_COPIED_BYTES = 2**29
+_COPIED_BYTES, _DRAWN_BYTES = 2**30, 2**20
 _THREADS, _PER_ROUND = 256, 8192
 BLOCKS, ROUNDS = Dim("BLOCKS", fuzz_max=2), Dim("ROUNDS", max=256, fuzz_max=2)
 
@@ -45,11 +45,22 @@ class Limits:
 
 
 def measure_limits(device: Device) -> Limits:
+    return Limits(_copied_bytes(device), _operations(device, 8, False), _operations(device, 128, True))
+
+
+def _copied_bytes(device: Device) -> float:
+    """The source is random, since zeros may move faster than real data."""
     source, target = device.allocate(_COPIED_BYTES), device.allocate(_COPIED_BYTES)
+    drawn, filled = np.random.default_rng(0).integers(256, size=_DRAWN_BYTES, dtype=np.uint8), _DRAWN_BYTES
+    with device.current():
+        driver.call("cuMemcpyHtoDAsync", source.address, drawn.ctypes.data, filled, 0)
+        while filled < _COPIED_BYTES:
+            driver.call("cuMemcpyDtoDAsync", source.address + filled, source.address, filled, 0)
+            filled *= 2
     copying = Clock(device).time(
         lambda: driver.call("cuMemcpyDtoDAsync", target.address, source.address, _COPIED_BYTES, 0)
     )
-    return Limits(2 * _COPIED_BYTES / copying, _operations(device, 8, False), _operations(device, 128, True))
+    return 2 * _COPIED_BYTES / copying
 
 
 def _operations(device: Device, rounds: int, tensor_cores: bool) -> float:

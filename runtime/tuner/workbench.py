@@ -81,7 +81,7 @@ class Workbench:
     def time(self, selector: Selector) -> float:
         """In microseconds."""
         listed = CommandList(self.call, selector, lasting=True)
-        return self._clock.time(listed.on_stream(0), self._restore, len(listed.commands))
+        return self._clock.time(listed.on_stream(0), self._restore)
 
     def check_health(self) -> None:
         """Raise if a fault has spoiled the context."""
