@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from benchmarks import families
+from benchmarks.peers import Peer, Timed
 
 _ORDER = ("fp8", "dispatch", "token_merging", "mamba", "kv_quality")
 NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -18,19 +19,19 @@ NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 class Contest:
     """A case with its arrays on the GPU. `check` runs first, and raises unless our result is right."""
 
-    ours: Callable[[], object]
+    ours: Timed
     check: Callable[[], None]
-    peers: Mapping[str, Callable[[], object]]  # those that are installed
+    peers: Mapping[str, Peer]
     bytes_moved: int  # the least that any implementation must
-    flops: int = 0
-    unit: Literal["f32", "tensor"] = "tensor"  # which of the GPU's arithmetic limits `flops` counts against
-    facts: Mapping[str, float] = field(default_factory=dict)  # whatever else `check` measured, such as errors
+    flops: int = 0  # on the tensor cores, as the 16-bit operations that take as long
+    yardsticks: Mapping[str, Timed] = field(default_factory=dict)  # other work, timed to give a sense of scale
+    facts: Mapping[str, float] = field(default_factory=dict)  # whatever else the checks measured, such as errors
     calls: int = 1  # how often each function calls its op; times are given for one
 
 
 @dataclass(frozen=True)
 class Bar:
-    """Our speed as a multiple of a peer's, of "copy" (`bytes_moved` at copy speed) or of "peak" (`flops`)."""
+    """Our speed as a multiple of a peer's or a yardstick's, of "copy" (for `bytes_moved`) or of "peak" (`flops`)."""
 
     against: str
     bar: float
@@ -45,6 +46,7 @@ class Case:
     prepare: Callable[[], Contest]
     bar: Bar | None = None
     clock: Literal["device", "host", "wall"] = "device"  # wall: host work that takes milliseconds
+    tuning: tuple[Timed, ...] = ()  # calls of the peers that autotune, which cases share: see autotuning.py
 
     @property
     def name(self) -> tuple[str, str]:
@@ -60,8 +62,3 @@ def all_cases(only: Sequence[str] = ()) -> list[Case]:
         for case in importlib.import_module(f"{families.__name__}.{name}").CASES
         if not only or {name, case.op, case.kind, f"{name}:{case.kind}"} & set(only)
     ]
-
-
-def torch_peers(formula: Callable[..., object], *arguments: object) -> dict[str, Callable[[], object]]:
-    compiled = torch.compile(formula, dynamic=False)
-    return {"torch.compile": lambda: compiled(*arguments), "torch eager": lambda: formula(*arguments)}

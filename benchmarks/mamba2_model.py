@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.families.mamba.mixer import SIZES
-from benchmarks.families.mamba.ssd import replayed
+from benchmarks.peers import replayed
 from opspec.integrations.transformers import kernelize
 
 

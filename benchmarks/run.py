@@ -4,64 +4,27 @@ Every result is checked before it is timed. A whole run rewrites results.json, a
 """
 
 import argparse
-import datetime
-import importlib.metadata
+import importlib.util
 import json
+import queue
 import sys
+import threading
 import time
-import traceback
-from dataclasses import asdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import report, timing, warming
+from benchmarks import autotuning, bars, measuring, report
 from benchmarks.cases import Case, all_cases
-from opspec.codegen.cuda import nvrtc
+from benchmarks.measuring import Known
+from benchmarks.worker import Worker, WorkError
 
-
-def measure(case: Case, facts: dict[str, float] | None) -> dict[str, Any]:
-    """`facts` are those of the case's check, if another process has passed it."""
-    torch.manual_seed(0)
-    contest = case.prepare()
-    if facts is None:
-        contest.check()
-    functions = {"opspec": contest.ours, **contest.peers}
-    if case.clock == "device":
-        times = timing.device_times(functions)
-    else:
-        times = (timing.host_times if case.clock == "host" else timing.wall_times)(functions)
-    times = {name: taken / contest.calls for name, taken in times.items()}
-    return {
-        "op": case.op,
-        "case": case.label,
-        "kind": case.kind,
-        "clock": case.clock,
-        "time": times.pop("opspec"),
-        "peers": times,
-        "memory": timing.peak_memory(contest.ours) if case.clock == "device" else None,
-        "bytes": contest.bytes_moved,
-        "flops": contest.flops,
-        "unit": contest.unit,
-        "facts": {**(facts or {}), **contest.facts},
-        "bar": case.bar and asdict(case.bar),
-    }
-
-
-def machine() -> dict[str, str]:
-    found = {
-        "card": torch.cuda.get_device_name(),
-        "date": datetime.date.today().isoformat(),
-        "torch": torch.__version__,
-    }
-    found["NVRTC"] = ".".join(map(str, nvrtc.version()))
-    for package in ("triton", "mamba_ssm", "scipy"):
-        try:
-            found[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return found
+_LARGE_AT_ONCE = 2  # each may hold tens of gigabytes
 
 
 def save(results: dict[str, Any], path: Path) -> None:
@@ -69,36 +32,97 @@ def save(results: dict[str, Any], path: Path) -> None:
 
 
 def merged(runs: list[dict[str, Any]], cases: list[Case]) -> dict[str, Any]:
-    """The latest row of each of today's cases. One from an earlier run keeps that run's limits, to be judged by."""
+    """The latest row of each of today's cases. One from an earlier run keeps that run's date and copy speed."""
     rows = {}
     for results in runs:
         if (card := results["machine"]["card"]) != runs[-1]["machine"]["card"]:
             raise ValueError(f"results from one {card} and one {runs[-1]['machine']['card']} cannot be merged")
-        own = {} if results is runs[-1] else {"limits": results["limits"]}
-        rows |= {(row["op"], row["case"]): own | row for row in results["cases"]}
+        own = {"date": results["machine"]["date"], "copy": results["limits"]["copy"]}
+        rows |= {(row["op"], row["case"]): row if results is runs[-1] else own | row for row in results["cases"]}
     return runs[-1] | {"cases": [rows[case.name] for case in cases if case.name in rows]}
+
+
+def without_failing_peers(worker: Worker, task: Callable[[Known], Any], known: Known, shared: bool = False) -> Any:
+    """Try the task until no peer fails, and note those that do in `known`. A `shared` GPU may just be out of memory."""
+    while True:
+        try:
+            return worker.call(task, known)
+        except WorkError as error:
+            if not error.peer or (shared and "out of memory" in error.reason.lower().replace("_", " ")):
+                raise
+            known.absent[error.peer] = f"it failed: {error.reason}"
+            print(f"PEER FAILED {error.peer}\n{error.trace}", flush=True)
+
+
+def _tune(workers: list[Worker], cases: list[Case]) -> autotuning.Winners:
+    names = [case.name for case in cases if case.tuning]
+
+    def share(index: int) -> autotuning.Times:
+        try:
+            return workers[index].call(measuring.tune, names, index, len(workers))
+        except WorkError as error:
+            print(f"A share of the peers' autotuning failed, so they may be slower than they can be.\n{error.trace}")
+            return {}
+
+    if not (names and importlib.util.find_spec("triton")):
+        return {}
+    with ThreadPoolExecutor(len(workers)) as threads:
+        return autotuning.winners_of(threads.map(share, range(len(workers))))
+
+
+def _rehearse(workers: list[Worker], cases: list[Case], winners: autotuning.Winners) -> dict[Any, Known]:
+    """Cases of host time are left alone: some time a cold cache."""
+    known = {case.name: Known() for case in cases}
+    idle, room_for_large = queue.SimpleQueue[Worker](), threading.Semaphore(_LARGE_AT_ONCE)
+    for worker in workers:
+        idle.put(worker)
+
+    def rehearse(case: Case) -> None:
+        with room_for_large if case.kind == "large" else nullcontext():
+            worker, task = idle.get(), partial(measuring.rehearse, case.name, winners)
+            try:
+                known[case.name] = without_failing_peers(worker, task, known[case.name], shared=True)
+            except WorkError:
+                pass  # perhaps only for want of memory; the timing process checks it again, and reports
+            finally:
+                idle.put(worker)
+
+    on_device = [case for case in cases if case.clock == "device"]
+    slowest_first = sorted(on_device, key=lambda case: (case.kind != "large", not case.tuning))
+    waiting_for_room = sum(case.kind == "large" for case in on_device)
+    with ThreadPoolExecutor(len(workers) + waiting_for_room) as threads:
+        list(threads.map(rehearse, slowest_first))
+    return known
+
+
+def _warm(workers: list[Worker], cases: list[Case], started: float) -> tuple[autotuning.Winners, dict[Any, Known]]:
+    winners = _tune(workers, cases)
+    print(f"Tuned {len(winners)} of the peers' kernels after {time.monotonic() - started:.0f} s.", flush=True)
+    known = _rehearse(workers, cases, winners)
+    checked = sum(found.facts is not None for found in known.values())
+    print(f"Compiled and checked {checked} of {len(cases)} cases after {time.monotonic() - started:.0f} s.", flush=True)
+    return winners, known
 
 
 def run(cases: list[Case], jobs: int, path: Path | None) -> dict[str, Any]:
     """Time the cases one after another. One that fails is reported, and has no row."""
-    warming.keep_tuning_private()
-    started = time.monotonic()
-    checked = warming.warm(cases, jobs) if jobs > 1 else {}
-    if jobs > 1:
-        print(
-            f"Compiled and checked {len(checked)} of {len(cases)} cases in {time.monotonic() - started:.0f} s.",
-            flush=True,
-        )
-    results: dict[str, Any] = {"machine": machine(), "limits": timing.limits(), "cases": []}
-    for case in cases:
-        try:
-            results["cases"].append(measure(case, checked.get(case.name)))
-            print(report.line(results["cases"][-1], results["limits"]), flush=True)
-        except Exception:
-            print(f"FAILED {case.op}, {case.label}\n{traceback.format_exc()}", flush=True)
-        warming.release_memory()
-        if path:
-            save(results, path)
+    started, set_up = time.monotonic(), partial(measuring.set_up, jobs > 1)
+    with closing(Worker(set_up)) as timer:
+        with ExitStack() as stack:
+            workers = [stack.enter_context(closing(Worker(set_up))) for _ in range(jobs if jobs > 1 else 0)]
+            results: dict[str, Any] = timer.call(measuring.machine) | {"cases": []}
+            winners, known = _warm(workers, cases, started) if workers else ({}, {})
+            with ThreadPoolExecutor() as threads:  # each takes seconds to end
+                list(threads.map(Worker.close, workers))
+        for case in cases:
+            try:
+                task = partial(measuring.measure, case.name, winners)
+                results["cases"].append(without_failing_peers(timer, task, known.get(case.name, Known())))
+                print(bars.line(results["cases"][-1], results["limits"]), flush=True)
+            except WorkError as error:
+                print(f"FAILED {case.op}, {case.label}\n{error.trace}", flush=True)
+            if path:
+                save(results, path)
     return results
 
 

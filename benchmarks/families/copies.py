@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.cases import Bar, Case, Contest
+from benchmarks.peers import agrees_with, eager, plain_triton
 from opspec.runtime.gpu import device, strided_copy
 
 
@@ -12,23 +13,25 @@ def _transposed(*shape: int) -> Contest:
     strides = (tuple(size * stride for stride in array.stride()) for array in (source, target))
     copier = strided_copy.copier(device.get(source.get_device()), shape, *strides, size)
 
-    def ours() -> None:
+    def ours() -> torch.Tensor:
         copier(source.data_ptr(), target.data_ptr(), torch.cuda.current_stream().cuda_stream)
+        return target
 
     def check() -> None:
-        ours()
-        assert torch.equal(target, source)
+        assert torch.equal(ours(), source)
 
-    return Contest(ours, check, {"torch eager": lambda: target.copy_(source)}, 2 * source.nbytes)
+    same = agrees_with(ours, tolerance=0)
+    peers = plain_triton("copies.transposed", same, source) | eager(torch.Tensor.contiguous, same, source)
+    return Contest(ours, check, peers, 2 * source.nbytes)
 
 
 CASES = [
     Case(
-        "dense copy",
+        "strided_copy",
         "bf16 [4, 4096, 5120], transposed",
         "extra",
         lambda: _transposed(4, 4096, 5120),
         Bar("copy", 0.75, 0.9),
     ),
-    Case("dense copy", "bf16 [4, 4097, 5121], transposed", "ragged", lambda: _transposed(4, 4097, 5121)),
+    Case("strided_copy", "bf16 [4, 4097, 5121], transposed", "ragged", lambda: _transposed(4, 4097, 5121)),
 ]

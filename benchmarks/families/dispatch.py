@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from benchmarks.cases import Bar, Case, Contest
+from benchmarks.peers import Timed, compiled, eager, plain_triton
 from opspec.codegen.cuda import nvrtc, render
 from opspec.codegen.cuda.sources import Sources
 from opspec.codegen.lowering.plan import Plan
@@ -36,7 +37,16 @@ def _check(inputs: Inputs) -> None:
     assert (
         dispatch_probability(*inputs, seed=1).cpu().numpy() == dispatch_probability.reference(*inputs, seed=1)
     ).all()
-    assert (dispatch_probability(*inputs)[:, None] == inputs[2][inputs[0]]).any(1).all()
+    _require_fair_draws(inputs, partial(dispatch_probability, *inputs))
+
+
+def _require_fair_draws(inputs: Inputs, dispatch: Timed) -> None:
+    """Each id gets a copy of its own expert, and the first copy is drawn about as often as its weight says."""
+    ids, weights, slots = inputs
+    drawn = dispatch()[:, None] == slots[ids]
+    chances = (weights[ids] * (slots[ids] == slots[ids, :1])).sum(1) / weights[ids].sum(1)
+    assert drawn.any(1).all(), "an id got no copy of its expert"
+    assert (drawn[:, 0].sum() - chances.sum()).abs() < 3 * len(ids) ** 0.5, "the draws do not follow the weights"
 
 
 def _torch_dispatch(ids: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
@@ -52,8 +62,9 @@ def _commands(inputs: Inputs) -> CommandList:
 
 def _call() -> Contest:
     ids, weights, slots = inputs = _inputs(1024, 3)
-    peers = {"torch.add": lambda: torch.add(ids, ids), "eager torch": lambda: _torch_dispatch(ids, weights, slots)}
-    return Contest(lambda: dispatch_probability(ids, weights, slots), partial(_check, inputs), peers, 0)
+    peers = eager(_torch_dispatch, partial(_require_fair_draws, inputs), *inputs)
+    add = {"torch.add": lambda: torch.add(ids, ids)}
+    return Contest(lambda: dispatch_probability(ids, weights, slots), partial(_check, inputs), peers, 0, yardsticks=add)
 
 
 def _bound() -> Contest:
@@ -69,15 +80,19 @@ def _bound() -> Contest:
         _check(inputs)
         assert not bare()[0]
 
-    return Contest(dispatch_probability.bind(*inputs, stream=0), check, {"a bare launch": bare}, 0)
+    return Contest(dispatch_probability.bind(*inputs, stream=0), check, {}, 0, yardsticks={"a bare launch": bare})
 
 
 def _on_device(count: int, width: int, beside_narrow: bool = False) -> Contest:
     inputs, narrow = _inputs(count, width), _inputs(count, 3)
-    peers = {"torch.compile": partial(torch.compile(_torch_dispatch, dynamic=False), *inputs)}
-    if beside_narrow:
-        peers["a [256, 3] table"] = partial(dispatch_probability, *narrow)
-    return Contest(partial(dispatch_probability, *inputs), partial(_check, inputs), peers, 8 * count + 1024 * width)
+    fair = partial(_require_fair_draws, inputs)
+    return Contest(
+        ours=partial(dispatch_probability, *inputs),
+        check=partial(_check, inputs),
+        peers=plain_triton("dispatch.dispatch", fair, *inputs) | compiled(_torch_dispatch, fair, *inputs),
+        bytes_moved=8 * count + 1024 * width,
+        yardsticks={"a [256, 3] table": partial(dispatch_probability, *narrow)} if beside_narrow else {},
+    )
 
 
 def _fetch(commands: CommandList, folder: str) -> tuple[Plan, nvrtc.Binary]:
@@ -100,7 +115,8 @@ def _cold_compile() -> Contest:
     def check() -> None:
         assert ours().cubin == nvrtc.compile_cuda(source, commands.device.arch).cubin
 
-    return Contest(ours, check, {"NVRTC alone": partial(nvrtc.compile_cuda, source, commands.device.arch)}, 0)
+    alone = partial(nvrtc.compile_cuda, source, commands.device.arch)
+    return Contest(ours, check, {}, 0, yardsticks={"NVRTC alone": alone})
 
 
 def _cache_hit() -> Contest:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.cases import Bar, Case, Contest
+from benchmarks.peers import Timed
 from examples.axpy.axpy import axpy
 from opspec.ops import ssd_scan, ssd_step
 
@@ -20,13 +21,11 @@ def _vectors() -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randn(1024, device="cuda"), torch.randn(1024, device="cuda")
 
 
-def _contest(ours: Callable[[], Any], expected: Any, peers: dict[str, Callable[[], Any]], calls: int = 1) -> Contest:
+def _contest(ours: Timed, expected: Any, yardsticks: dict[str, Timed], calls: int = 1) -> Contest:
     def check() -> None:
         torch.testing.assert_close(ours(), expected)
-        for peer in peers.values():
-            peer()  # its first call compiles
 
-    return Contest(ours, check, peers, 0, calls=calls)
+    return Contest(ours, check, {}, 0, yardsticks=yardsticks, calls=calls)
 
 
 def _dense_copy() -> Contest:
@@ -105,8 +104,8 @@ def _jitted() -> Contest:
     def check() -> None:
         assert (ours(x) == (2 * CHAIN + 1) * x).all() and (theirs(x) == ours(x)).all()
 
-    peers = {"XLA's own kernel": lambda: theirs(x).block_until_ready()}
-    return Contest(lambda: ours(x).block_until_ready(), check, peers, 0, calls=CHAIN)
+    own = {"XLA's own kernel": lambda: theirs(x).block_until_ready()}
+    return Contest(lambda: ours(x).block_until_ready(), check, {}, 0, yardsticks=own, calls=CHAIN)
 
 
 def _eager(op: Any, arguments: Callable[[], list[torch.Tensor]]) -> Contest:
@@ -117,12 +116,12 @@ def _eager(op: Any, arguments: Callable[[], list[torch.Tensor]]) -> Contest:
         ours, expected = (result[0] if isinstance(result, tuple) else result for result in (op(*passed), expected))
         torch.testing.assert_close(ours.float().cpu(), torch.from_numpy(expected.astype("f4")), rtol=0.02, atol=1e-3)
 
-    return Contest(lambda: op(*passed), check, {"torch.add": lambda: torch.add(x, y)}, 0)
+    return Contest(lambda: op(*passed), check, {}, 0, yardsticks={"torch.add": lambda: torch.add(x, y)})
 
 
-def _case(op: str, label: str, prepare: Callable[[], Contest], peer: str, bar: float, goal: float) -> Case:
-    """The bar and the goal are multiples of the peer's time."""
-    return Case(op, f"{label}: host time", "extra", prepare, Bar(peer, 1 / bar, 1 / goal), "host")
+def _case(op: str, label: str, prepare: Callable[[], Contest], yardstick: str, bar: float, goal: float) -> Case:
+    """The bar and the goal are multiples of the yardstick's time."""
+    return Case(op, f"{label}: host time", "extra", prepare, Bar(yardstick, 1 / bar, 1 / goal), "host")
 
 
 _step = partial(_eager, ssd_step, lambda: [torch.zeros(1, 8, 64, 128, device="cuda"), *_mamba_inputs(1)])

@@ -1,4 +1,4 @@
-"""Block FP8 quantisation, beside the same formula under torch.compile."""
+"""Block FP8 quantisation, beside plain Triton and the same formula under torch.compile."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.cases import Bar, Case, Contest
+from benchmarks.peers import agrees_with, compiled, plain_triton
 from opspec import Operation
 from opspec.ops import block_dequant, fused_stack_quant, fused_stack_transpose_quant
 
@@ -39,29 +40,30 @@ def same_bits(ours: torch.Tensor, expected: np.ndarray) -> bool:
 
 
 def _quant(op: Operation, count: int, rows: int, columns: int) -> Contest:
-    """Up to eight matrices come as a list; more come stacked, which torch.compile needs to stay quick to build."""
+    """Up to eight matrices come as a list, but Triton always gets a stack. torch.compile builds long lists slowly."""
     stack = torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16)
     xs = [matrix.clone() for matrix in stack] if count <= 8 else stack
-    peer = torch.compile(_torch_quant, dynamic=False)
 
     def check() -> None:
         for ours, expected in zip(op(xs), op.reference(xs[-1:]), strict=True):
             assert same_bits(ours[-len(expected) :], expected)
 
-    transpose = op is fused_stack_transpose_quant
-    return Contest(lambda: op(xs), check, {"torch.compile": lambda: peer(xs, transpose)}, 3 * stack.numel())
+    transpose, same = op is fused_stack_transpose_quant, agrees_with(lambda: op(xs))
+    peers = plain_triton("fp8.block_quant", same, stack, transpose) | compiled(_torch_quant, same, xs, transpose)
+    return Contest(lambda: op(xs), check, peers, 3 * stack.numel())
 
 
 def _dequant(count: int, rows: int, columns: int) -> Contest:
     q, scale = fused_stack_quant(
         torch.randn(count, rows, columns, device="cuda", dtype=torch.bfloat16), keep_stack=True
     )
-    peer = torch.compile(_torch_dequant, dynamic=False)
 
     def check() -> None:
         assert same_bits(block_dequant(q, scale)[-1], block_dequant.reference(q[-1], scale[-1]))
 
-    return Contest(lambda: block_dequant(q, scale), check, {"torch.compile": lambda: peer(q, scale)}, 3 * q.numel())
+    same = agrees_with(ours := partial(block_dequant, q, scale))
+    peers = plain_triton("fp8.dequant", same, q, scale, 128) | compiled(_torch_dequant, same, q, scale)
+    return Contest(ours, check, peers, 3 * q.numel())
 
 
 _SIZES = {"headline": (8, 7168, 4096), "small": (1, 384, 384), "ragged": (8, 576, 1536), "large": (80, 7168, 4096)}

@@ -1,4 +1,4 @@
-"""FP8 activations, beside the same formula under torch.compile."""
+"""FP8 activations, beside plain Triton and the same formula under torch.compile."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from benchmarks.cases import Bar, Case, Contest
 from benchmarks.families.fp8.blocks import same_bits
+from benchmarks.peers import agrees_with, compiled, plain_triton
 from opspec.ops import group_dequant, group_quant, swiglu_quant
 
 CHECKED_ROWS = 64
@@ -38,19 +39,21 @@ def _activations(rows: int, columns: int) -> torch.Tensor:
 
 
 def _quant(rows: int, columns: int, **options: bool) -> Contest:
-    x, peer = _activations(rows, columns), torch.compile(_torch_quant, dynamic=False)
-    ours = partial(group_quant, x, **options)
+    x = _activations(rows, columns)
+    same = agrees_with(ours := partial(group_quant, x, **options))
+    peers = plain_triton("fp8.group_quant", same, x, swiglu=False, **options) | compiled(_torch_quant, same, x)
 
     def check() -> None:
         for found, expected in zip(ours(), group_quant.reference(x[-CHECKED_ROWS:]), strict=True):
             assert same_bits(found[-CHECKED_ROWS:], expected)
 
-    return Contest(ours, check, {"torch.compile": lambda: peer(x)}, x.nbytes + sum(out.nbytes for out in ours()))
+    return Contest(ours, check, peers, x.nbytes + sum(out.nbytes for out in ours()))
 
 
 def _swiglu(rows: int, columns: int, **options: bool) -> Contest:
-    x, peer = _activations(rows, 2 * columns), torch.compile(_torch_swiglu_quant, dynamic=False)
-    ours = partial(swiglu_quant, x, **options)
+    x = _activations(rows, 2 * columns)
+    same = agrees_with(ours := partial(swiglu_quant, x, **options))
+    peers = plain_triton("fp8.group_quant", same, x, swiglu=True, **options) | compiled(_torch_swiglu_quant, same, x)
 
     def check() -> None:
         q, scale = (found[-CHECKED_ROWS:].float().cpu().numpy() for found in ours())
@@ -59,18 +62,19 @@ def _swiglu(rows: int, columns: int, **options: bool) -> Contest:
         np.testing.assert_allclose(q, expected_q.astype("f4"), rtol=2**-3, atol=2**-9)  # a near tie may turn
         assert np.mean(q != expected_q.astype("f4")) < 1e-3
 
-    return Contest(ours, check, {"torch.compile": lambda: peer(x)}, x.nbytes + sum(out.nbytes for out in ours()))
+    return Contest(ours, check, peers, x.nbytes + sum(out.nbytes for out in ours()))
 
 
 def _dequant(rows: int, columns: int) -> Contest:
-    (q, scale), peer = group_quant(_activations(rows, columns)), torch.compile(_torch_dequant, dynamic=False)
+    q, scale = group_quant(_activations(rows, columns))
+    same = agrees_with(ours := partial(group_dequant, q, scale))
+    peers = plain_triton("fp8.dequant", same, q, scale, 1) | compiled(_torch_dequant, same, q, scale)
 
     def check() -> None:
         expected = group_dequant.reference(q[-CHECKED_ROWS:], scale[-CHECKED_ROWS:])
-        assert same_bits(group_dequant(q, scale)[-CHECKED_ROWS:], expected)
+        assert same_bits(ours()[-CHECKED_ROWS:], expected)
 
-    moved = 3 * q.nbytes + scale.nbytes
-    return Contest(lambda: group_dequant(q, scale), check, {"torch.compile": lambda: peer(q, scale)}, moved)
+    return Contest(ours, check, peers, 3 * q.nbytes + scale.nbytes)
 
 
 _SIZES = {"headline": (16384, 7168), "small": (16, 7168), "ragged": (4099, 2880), "large": (163_840, 7168)}

@@ -1,6 +1,5 @@
 """selective_scan and the two decoding steps."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch.nn.functional import pad, softplus
 
 from benchmarks.cases import NAMES, Bar, Case, Contest
+from benchmarks.peers import Peer, Timed, agrees_with, compiled, imported, plain_triton, require_close, vllm
 from opspec.ops import selective_scan, selective_step
 from tests.ops.mamba.selective_oracle import (
     channel_arguments,
@@ -24,11 +24,32 @@ from tests.ops.mamba.selective_oracle import (
 CHUNK, PIECE = 32, 2048  # the tokens in a chunk and in a call of the torch.compile scan
 
 
-def _mamba_step() -> Any:
-    try:
-        return importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
-    except ImportError:
-        return None
+def _mamba_step(*arguments: Any, **options: Any) -> Timed:
+    update = imported("mamba_ssm.ops.triton.selective_state_update", "selective_state_update")
+    return partial(update, *arguments, dt_softplus=True, **options)
+
+
+def _repeated(step: partial) -> tuple[torch.Tensor, ...]:
+    """`ssd_step`'s arguments and dt_bias. mamba_ssm and vLLM know one decay for each head by these strides of 0."""
+    (state, x, dt, A, B, C, D), bias = step.args, step.keywords["dt_bias"]
+    skips, biases = (array[:, None].expand(x.shape[1:]) for array in (D, bias))
+    return state, x, dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:]), B, C, skips, biases
+
+
+def _vllm_step(*arguments: torch.Tensor, module: str = "mamba_ssm", **options: Any) -> Timed:
+    update = vllm(module, "selective_state_update" if module == "mamba_ssm" else module)
+    out = torch.empty_like(arguments[1])
+
+    def step() -> torch.Tensor:
+        update(*arguments, dt_softplus=True, out=out, **options)
+        return out
+
+    return step
+
+
+def as_vllm(step: partial, **options: Any) -> Timed:
+    """The same call as this one of `ssd_step`."""
+    return _vllm_step(*_repeated(step), **options)
 
 
 def _torch_chunks(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: torch.Tensor) -> Any:
@@ -57,44 +78,64 @@ def _torch_scan(chunks: Callable[..., Any], u: Any, dt: Any, A: Any, B: Any, C: 
     return torch.cat([chunks(u, dt, A, B, C, D, state) for u, dt, B, C in pieces], 1)[:, :length]
 
 
+def _mamba_scan(arguments: list[torch.Tensor]) -> Peer:
+    """Mamba-1's CUDA kernel, which has to be built. It gets tokens along the last axis, and starts from zeros."""
+    u, dt, A, B, C, D, state = arguments
+
+    def start() -> Timed:
+        scan = imported("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn")
+        x, steps, b, c = (array.mT.contiguous() for array in (u, dt, B, C))
+        rates = A[:, None].repeat(1, state.shape[2])
+        return partial(scan, x, steps, rates, b, c, D, delta_softplus=True, return_last_state=True)
+
+    def check(theirs: Timed) -> None:
+        (y, last), final = theirs(), torch.zeros_like(state)
+        require_close([y.mT, last], [selective_scan(u, dt, A, B, C, D, final), final])
+
+    return Peer(start, check)
+
+
 def scan_contest(batch: int, length: int, channels: int, n: int, dtype: torch.dtype = torch.float32) -> Contest:
     arguments = channel_arguments((batch, length), channels, n, dtype)
-    facts: dict[str, float] = {}
+    same, facts = agrees_with(ours := partial(selective_scan, *arguments), arguments[-1]), dict[str, float]()
+    chunks = torch.compile(_torch_chunks, dynamic=False)
+    others = {
+        "mamba_ssm": _mamba_scan(arguments),
+        "torch.compile": Peer(lambda: partial(_torch_scan, chunks, *arguments), same),
+    }
     return Contest(
-        ours=partial(selective_scan, *arguments),
+        ours=ours,
         check=lambda: facts.update(error=require_small(scan_error(selective_scan, arguments), dtype)),
-        peers={"torch.compile": partial(_torch_scan, torch.compile(_torch_chunks, dynamic=False), *arguments)},
+        peers=plain_triton("mamba_steps.selective_scan", same, *arguments) | others,
         bytes_moved=sum(array.nbytes for array in (*arguments, arguments[0], arguments[-1])),
-        flops=6 * batch * length * channels * n,  # three operations for each state value, each priced as a multiply-add
-        unit="f32",
+        # Two multiply-adds for each state value, as three tf32 matmuls (two for 16-bit B and C), at half the rate.
+        flops=4 * batch * length * channels * n * (3 if dtype == torch.float32 else 2) * 2,
         facts=facts,
     )
 
 
 def channel_step_contest(batch: int, channels: int, n: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
     arguments = u, dt, A, B, C, D, state = channel_arguments((batch,), channels, n, dtype)
-
-    peers = {"torch.compile": partial(torch.compile(torch_channel_step, dynamic=False), *arguments)}
-    if update := _mamba_step():
-        rates, bias = A[:, None].expand(channels, n), torch.zeros_like(A)
-        peers["mamba_ssm"] = partial(update, state, u, dt, rates, B, C, D, dt_bias=bias, dt_softplus=True)
+    same = agrees_with(ours := partial(selective_step, *arguments), state)
+    theirs, bias = (state, u, dt, A[:, None].expand(channels, n), B, C, D), torch.zeros_like(A)
+    peers = plain_triton("mamba_steps.selective_step", same, *arguments) | compiled(
+        torch_channel_step, same, *arguments
+    )
+    peers["mamba_ssm"] = Peer(partial(_mamba_step, *theirs, dt_bias=bias), same)
+    peers["vLLM"] = Peer(partial(_vllm_step, *theirs, bias), same)
     moved = sum(array.nbytes for array in (*arguments, u, state))
-    return Contest(partial(selective_step, *arguments), partial(check_channel_step, arguments), peers, moved)
+    return Contest(ours, partial(check_channel_step, arguments), peers, moved)
 
 
 def head_step_contest(batch: int, heads: int, p: int, n: int, groups: int, dtype: torch.dtype) -> Contest:
     ours = head_step(batch, heads, p, n, groups, dtype)
-    (state, x, dt, A, B, C, D), bias = ours.args, ours.keywords["dt_bias"]
-    compiled = torch.compile(torch_head_step, dynamic=False)
-    peers = {"torch.compile": partial(compiled, state, x, dt, A, B, C, D, bias)}
-    if update := _mamba_step():
-        # Views with a stride of 0 select its path for one decay per head.
-        steps, rates = dt[..., None].expand_as(x), A[:, None, None].expand(heads, p, n)
-        skips, biases = D[:, None].expand(heads, p), bias[:, None].expand(heads, p)
-        peers["mamba_ssm"] = partial(update, state, x, steps, rates, B, C, skips, dt_bias=biases, dt_softplus=True)
-    return Contest(
-        ours, partial(check_head_step, ours), peers, sum(array.nbytes for array in (state, state, x, x, dt, B, C))
-    )
+    arguments = state, x, dt, _, B, C, _, _ = *ours.args, ours.keywords["dt_bias"]
+    same, (*repeated, biases) = agrees_with(ours, state), _repeated(ours)
+    peers = plain_triton("mamba_steps.ssd_step", same, *arguments) | compiled(torch_head_step, same, *arguments)
+    peers["mamba_ssm"] = Peer(partial(_mamba_step, *repeated, dt_bias=biases), same)
+    peers["vLLM"] = Peer(partial(as_vllm, ours), same)
+    moved = sum(array.nbytes for array in (state, state, x, x, dt, B, C))
+    return Contest(ours, partial(check_head_step, ours), peers, moved)
 
 
 def _scan(

@@ -1,14 +1,15 @@
 """Prefill into a pool of states, and decoding by many steps in one CUDA graph, where a time is that of one step."""
 
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks.cases import NAMES, Bar, Case, Contest
+from benchmarks.families.mamba.selective import as_vllm
 from benchmarks.families.mamba.ssd import PROMPTS
+from benchmarks.peers import Peer, Timed, agrees_with, imported, replayed, require_close
 from opspec.ops import ssd_prefill, ssd_scan
 from opspec.ops.mamba.ssd_arguments import INPUTS
 from tests.ops.mamba.deferred_oracle import CAPACITY, check_deferred, check_drafts, deferred
@@ -16,49 +17,48 @@ from tests.ops.mamba.prefill_oracle import check_prefill, pooled
 from tests.ops.mamba.selective_oracle import check_head_step, head_step, torch_head_step
 
 LAYERS, DRAFTS = 32, 4
-
-
-def _vllm(module: str, name: str) -> Any:
-    try:
-        return getattr(importlib.import_module(f"vllm.model_executor.layers.mamba.ops.{module}"), name)
-    except ImportError:
-        return None
-
-
-def _captured(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return lambda calls=calls: graph.replay()  # the calls keep their arrays alive
-
-
-def _as_vllm(update: Any, step: partial, **options: object) -> partial:
-    """vLLM takes each head's values repeated, by strides of 0."""
-    (state, x, dt, A, B, C, D), bias = step.args, step.keywords["dt_bias"]
-    steps, rates = dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:])
-    skips, biases = (array[:, None].expand(x.shape[1:]) for array in (D, bias))
-    options |= {"dt_softplus": True, "out": torch.empty_like(x)}
-    return partial(update, state, x, steps, rates, B, C, skips, biases, **options)
+_REPLAY_SSM = "selective_state_update_replayssm_output_only"
 
 
 def layers_contest(*sizes: Any) -> Contest:
     layers = [head_step(*sizes) for _ in range(LAYERS)]
-    compiled = torch.compile(torch_head_step, dynamic=False)
-    peers = {"torch.compile": _captured([partial(compiled, *one.args, one.keywords["dt_bias"]) for one in layers])}
-    if update := _vllm("mamba_ssm", "selective_state_update"):
-        peers["vLLM"] = _captured([_as_vllm(update, one) for one in layers])
-    moved = 2 * layers[0].args[0].nbytes
-    return Contest(_captured(layers), partial(check_head_step, layers[0]), peers, moved, calls=LAYERS)
+    arguments = [(*one.args, one.keywords["dt_bias"]) for one in layers]
+    ours, formula = replayed(*layers), torch.compile(torch_head_step, dynamic=False)
+
+    def in_triton() -> list[Timed]:
+        step = imported("benchmarks.triton_peers.mamba_steps", "ssd_step")
+        return [replayed(*calls) for calls in zip(*(step(*one) for one in arguments), strict=True)]
+
+    same = agrees_with(ours, *(one[0] for one in arguments))
+    peers = {
+        "Triton": Peer(in_triton, same),
+        "vLLM": Peer(lambda: replayed(*map(as_vllm, layers)), same),
+        "torch.compile": Peer(lambda: replayed(*(partial(formula, *one) for one in arguments)), same),
+    }
+    return Contest(ours, partial(check_head_step, layers[0]), peers, 2 * layers[0].args[0].nbytes, calls=LAYERS)
 
 
-def _replay_ssm(update: Any, plain: partial) -> list[partial]:
-    _, x_cache, dt_cache, B_cache, counts = (array.zero_() for array in deferred(plain).args[:5])
-    caches = {"x_cache": x_cache, "dt_cache": dt_cache, "B_cache": B_cache}
-    caches["bc_pre"] = dt_cache.new_zeros(B_cache.shape[:3])
-    places = [counts[:, 0] + place for place in range(CAPACITY)]
-    return [_as_vllm(update, plain, **caches, write_pos=place, is_flush=place == CAPACITY - 1) for place in places]
+def _replay_ssm(plain: partial) -> Peer:
+    """vLLM's step that defers its write: as many steps as fill its cache, of which the last folds it into the state."""
+
+    def start() -> Timed:
+        _, x_cache, dt_cache, B_cache, counts = (array.zero_() for array in deferred(plain).args[:5])
+        caches = {"x_cache": x_cache, "dt_cache": dt_cache, "B_cache": B_cache}
+        step = partial(as_vllm, plain, **caches, bc_pre=dt_cache.new_zeros(B_cache.shape[:3]), module=_REPLAY_SSM)
+        places = [counts[:, 0] + place for place in range(CAPACITY)]
+        return replayed(*(step(write_pos=place, is_flush=place == CAPACITY - 1) for place in places))
+
+    def check(theirs: Timed) -> None:
+        state, *token = plain.args
+        exact = state.to(torch.float32, copy=True)
+        outputs = [plain.func(exact, *token, **plain.keywords) for _ in range(CAPACITY)]
+        require_close([theirs(), state], [outputs[-1], exact])
+
+    return Peer(start, check)
+
+
+def _plain_steps(plain: partial, count: int) -> dict[str, Peer]:
+    return {"ssd_step": Peer(partial(replayed, *[plain] * count), lambda _: check_head_step(plain))}
 
 
 def deferred_contest(*sizes: Any, staggered: bool = False) -> Contest:
@@ -67,16 +67,21 @@ def deferred_contest(*sizes: Any, staggered: bool = False) -> Contest:
     step = deferred(plain)
     state, x_cache, *_, counts, x = step.args[:6]
 
-    def check() -> None:
-        check_deferred(step)
+    ours = replayed(*[step] * CAPACITY)
+
+    def fill_caches() -> None:
+        ours()
+        counts[:, 1] = 0
         counts[:, 0] = 1 + torch.arange(len(counts), device="cuda") % CAPACITY if staggered else CAPACITY
 
-    peers = {"ssd_step": _captured([plain] * CAPACITY)}
-    name = "selective_state_update_replayssm_output_only"
-    if not staggered and (update := _vllm(name, name)):
-        peers["vLLM ReplaySSM"] = _captured(_replay_ssm(update, plain))
+    def check() -> None:
+        check_deferred(step)
+        fill_caches()
+
+    fill_caches()  # also here, since a case that another process has checked is timed without its check
+    peers = _plain_steps(plain, CAPACITY) | ({} if staggered else {"vLLM ReplaySSM": _replay_ssm(plain)})
     moved = state.nbytes + state.nbytes // CAPACITY + x_cache.nbytes // 2 + 3 * x.nbytes
-    return Contest(_captured([step] * CAPACITY), check, peers, moved, calls=CAPACITY)
+    return Contest(ours, check, peers, moved, calls=CAPACITY)
 
 
 def speculation_contest(batch: int, *sizes: Any) -> Contest:
@@ -89,8 +94,8 @@ def speculation_contest(batch: int, *sizes: Any) -> Contest:
     )
     steps = 5  # from one fold to the next
     moved = plain.args[0].nbytes * (steps + 1) // steps + pool.args[1].nbytes // 2 + 3 * many.args[1].nbytes
-    peers = {"ssd_step": _captured([plain] * DRAFTS * steps)}
-    return Contest(_captured([step] * steps), partial(check_drafts, step), peers, moved, calls=steps)
+    peers = _plain_steps(plain, DRAFTS * steps)
+    return Contest(replayed(*[step] * steps), partial(check_drafts, step), peers, moved, calls=steps)
 
 
 def prefill_contest(lengths: Sequence[int], checkpoints: bool) -> Contest:
@@ -99,13 +104,15 @@ def prefill_contest(lengths: Sequence[int], checkpoints: bool) -> Contest:
     plain = {name: value for name, value in a.items() if name in INPUTS}
     pool, slots, resume = a["pool"], a["slots"], a["resume"][:, None, None, None]
 
-    def gathered() -> None:
-        pool[slots] = ssd_scan(**plain, initial_state=torch.where(resume, pool[slots], 0))[1]
+    def gathered() -> torch.Tensor:
+        y, pool[slots] = ssd_scan(**plain, initial_state=torch.where(resume, pool[slots], 0))
+        return y
 
+    without_checkpoints = {name: value for name, value in a.items() if not name.startswith("checkpoint")}
+    same = agrees_with(partial(ssd_prefill, **without_checkpoints), pool)
+    peers = {"ssd_scan and torch's indexing": Peer(lambda: gathered, same)}
     moved = 2 * a["x"].nbytes + (2 + checkpoints) * len(lengths) * pool[0].nbytes
-    return Contest(
-        partial(ssd_prefill, **a), partial(check_prefill, a), {"ssd_scan and torch's indexing": gathered}, moved
-    )
+    return Contest(partial(ssd_prefill, **a), partial(check_prefill, a), peers, moved)
 
 
 def _case(op: str, kind: Any, contest: Any, sizes: tuple[Any, ...], note: str, bar: Bar | None = None) -> Case:

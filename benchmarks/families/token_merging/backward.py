@@ -9,13 +9,14 @@ from torch._functorch import config
 from benchmarks.cases import NAMES, Bar, Case, Contest
 from benchmarks.families.token_merging.merge import TEMPERATURE, torch_logits, torch_merge, torch_softmax
 from benchmarks.families.token_merging.similarity import SPREAD, torch_entropy
+from benchmarks.peers import Check, Peer, agrees_with, plain_triton, require_close
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
 TOLERANCE = {F32: 2e-5, BF16: 6e-3}  # relative to a gradient's norm
 
 Function = Callable[..., torch.Tensor]
-Backward = Callable[[], tuple[torch.Tensor, ...]]
+Backward = partial[tuple[torch.Tensor, ...]]  # its first argument is the forward's result
 
 
 def _backward(function: Function, inputs: list[torch.Tensor], upstream: torch.Tensor) -> Backward:
@@ -34,8 +35,8 @@ def _require_close(found: list[torch.Tensor], exact: Backward) -> None:
             raise AssertionError(f"a gradient is off by {error}")
 
 
-def _peers(formula: Function, inputs: list[torch.Tensor], upstream: torch.Tensor) -> dict[str, Backward]:
-    return {"torch.compile": _backward(torch.compile(formula, dynamic=False), inputs, upstream)}
+def _compiled(formula: Function, check: Check, inputs: list[torch.Tensor], upstream: torch.Tensor) -> dict[str, Peer]:
+    return {"torch.compile": Peer(lambda: _backward(torch.compile(formula, dynamic=False), inputs, upstream), check)}
 
 
 def _entropy(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
@@ -49,7 +50,8 @@ def _entropy(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
         _require_close([ours()[0][:, -1:]], _backward(exact, [x[:, -1:].double()], upstream[-1:]))
 
     flops = 3 * x.numel() * shape[2] * (3 if dtype == F32 else 1)  # a triangle of logits, and a whole matmul with X
-    return Contest(ours, check, _peers(torch_entropy, [x], upstream), 2 * x.nbytes, flops)
+    same = agrees_with(ours, tolerance=0.1 if dtype == BF16 else 0.02)  # torch rounds the logits to the dtype
+    return Contest(ours, check, _compiled(torch_entropy, same, [x], upstream), 2 * x.nbytes, flops)
 
 
 def _merge(shape: tuple[int, ...], dtype: torch.dtype, clusters: int) -> Contest:
@@ -63,7 +65,9 @@ def _merge(shape: tuple[int, ...], dtype: torch.dtype, clusters: int) -> Contest
         exact = _backward(formula, [x[-1:].double(), mass[-1:].double()], upstream[-1:])
         _require_close([gradient[-1:] for gradient in ours()], exact)
 
-    peers = _peers(lambda x, mass: torch_merge(x, mass, labels, clusters), [x, mass], upstream)
+    same, totals = agrees_with(ours), mass.new_zeros(len(x), clusters).scatter_add(1, labels, mass)
+    peers = plain_triton("token_merging.merge_backward", same, upstream, x, mass, labels, ours.args[0].detach(), totals)
+    peers |= _compiled(lambda x, mass: torch_merge(x, mass, labels, clusters), same, [x, mass], upstream)
     return Contest(ours, check, peers, 2 * x.nbytes + 2 * mass.nbytes + labels.nbytes + upstream.nbytes)
 
 
@@ -79,7 +83,12 @@ def _gumbel(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
     def check() -> None:
         _require_close(list(ours()), _backward(exact, [saliency.double()], upstream))
 
-    peers = _peers(torch_softmax if normalised else torch_logits, [saliency], upstream)
+    def fits_its_own_draws(theirs: Backward) -> None:
+        y = theirs.args[0].detach()
+        gradient = y * (upstream - (y * upstream).sum(-1, keepdim=True)) if normalised else upstream
+        require_close(theirs(), [gradient / TEMPERATURE])
+
+    peers = _compiled(torch_softmax if normalised else torch_logits, fits_its_own_draws, [saliency], upstream)
     return Contest(ours, check, peers, (2 + normalised) * saliency.nbytes)
 
 

@@ -6,7 +6,8 @@ import importlib.util
 import numpy as np
 import torch
 
-from benchmarks.cases import NAMES, Bar, Case, Contest, torch_peers
+from benchmarks.cases import NAMES, Bar, Case, Contest
+from benchmarks.peers import Peer, Timed, agrees_with, compiled, eager, plain_triton
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -34,12 +35,12 @@ def _merge(shape: tuple[int, int, int], clusters: int, dtype: torch.dtype, skew:
             expected = torch_merge(x[rows].double(), mass[rows].double(), labels[rows], clusters)
             torch.testing.assert_close(merged[rows].double(), expected, rtol=torch.finfo(dtype).eps, atol=2e-6)
 
-    return Contest(
-        ours=lambda: ops.saliency_merge(x, mass, labels, clusters),
-        check=check,
-        peers=torch_peers(torch_merge, x, mass, labels, clusters),
-        bytes_moved=x.nbytes + mass.nbytes + labels.nbytes + x.nbytes // shape[1] * clusters,
-    )
+    arguments = x, mass, labels, clusters
+    same = agrees_with(ours := functools.partial(ops.saliency_merge, *arguments))
+    edges = torch.arange(clusters + 1, dtype=torch.int16, device="cuda").repeat(len(x), 1)
+    peers = plain_triton("token_merging.merge", same, x, mass, labels, edges)
+    peers |= compiled(torch_merge, same, *arguments) | eager(torch_merge, same, *arguments)
+    return Contest(ours, check, peers, x.nbytes + mass.nbytes + labels.nbytes + x.nbytes // shape[1] * clusters)
 
 
 def scipy_labels(similarity: torch.Tensor, clusters: int) -> torch.Tensor:
@@ -72,7 +73,7 @@ def _linkage(batch: int, tokens: int, clusters: int, shared: float) -> Contest:
     return Contest(
         ours=lambda: ops.average_linkage(similarity, clusters),
         check=check,
-        peers={"SciPy": lambda: scipy_labels(similarity, clusters)},
+        peers={"SciPy on the CPU": Peer(lambda: lambda: scipy_labels(similarity, clusters), lambda _: check())},
         bytes_moved=similarity.nbytes // 2 + 4 * batch * tokens,
     )
 
@@ -96,12 +97,19 @@ def _gumbel(name: str, shape: tuple[int, int]) -> Contest:
         atol = 1e-5 if name == "gumbel_logits" else 0
         np.testing.assert_allclose(op(saliency, TEMPERATURE, seed=1)[:4].cpu().numpy(), expected, rtol=2e-5, atol=atol)
 
-    return Contest(
-        ours=lambda: op(saliency, TEMPERATURE),
-        check=check,
-        peers=torch_peers(torch_logits if name == "gumbel_logits" else torch_softmax, saliency),
-        bytes_moved=2 * saliency.nbytes,
-    )
+    softmax = name == "gumbel_softmax"
+
+    def is_gumbel(theirs: Timed) -> None:
+        """A peer's draws are its own. Their deviation is π / √6, and without a softmax their mean is Euler's γ."""
+        result, margin = theirs(), 8 / saliency.numel() ** 0.5 + 0.01
+        noise = TEMPERATURE * (result.log() if softmax else result) - saliency
+        assert abs(noise.var(1).mean().sqrt() - np.pi / 6**0.5) < margin, "the noise has the wrong spread"
+        assert ((result.sum(1) - 1).abs() < 1e-4).all() if softmax else abs(noise.mean() - np.euler_gamma) < margin
+
+    formula = torch_softmax if softmax else torch_logits
+    peers = plain_triton("token_merging.gumbel", is_gumbel, saliency, TEMPERATURE, softmax)
+    peers |= compiled(formula, is_gumbel, saliency) | eager(formula, is_gumbel, saliency)
+    return Contest(lambda: op(saliency, TEMPERATURE), check, peers, 2 * saliency.nbytes)
 
 
 CASES = [
@@ -126,7 +134,7 @@ CASES += [
         f"f32 {[batch, tokens, tokens]} into {clusters:,}" + (", one growing cluster" if shared else ""),
         kind,
         functools.partial(_linkage, batch, tokens, clusters, shared),
-        Bar("SciPy", 20, 100) if kind == "headline" else None,
+        Bar("SciPy on the CPU", 20, 100) if kind == "headline" else None,
     )
     for kind, batch, tokens, clusters, shared in (
         ("headline", 64, 197, 98, 0),

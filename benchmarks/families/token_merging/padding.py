@@ -22,7 +22,7 @@ def _contest(name: str, shape: tuple[int, ...], dtype: torch.dtype, *arguments: 
         torch.testing.assert_close(found[tuple(map(slice, expected.shape))], expected)
 
     written = ours()[0].nbytes if name == "quickmerge" else ours().nbytes
-    return Contest(ours, check, {"opspec, unpadded": unpadded}, real.nbytes + written)
+    return Contest(ours, check, {}, real.nbytes + written, yardsticks={"opspec, unpadded": unpadded})
 
 
 CASES = [

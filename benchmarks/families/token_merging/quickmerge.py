@@ -7,6 +7,7 @@ import torch
 from benchmarks.cases import Case, Contest
 from benchmarks.families.token_merging.merge import require_scipy_clusters, scipy_labels, torch_merge
 from benchmarks.families.token_merging.similarity import SPREAD, torch_cosine, torch_entropy
+from benchmarks.peers import Peer, Timed
 from opspec import ops
 
 TEMPERATURE, EPSILON = 0.1, 0.01
@@ -42,8 +43,14 @@ def _contest(shape: tuple[int, int, int, int], clusters: int) -> Contest:
         mass = _mass(saliency, ops.gumbel_softmax(saliency, TEMPERATURE, seed=1))
         torch.testing.assert_close(merged, torch_merge(x[-1], mass, labels.long(), clusters), rtol=0, atol=1e-4)
 
-    moved = x.nbytes + x[-1].nbytes // shape[2] * clusters
-    return Contest(partial(ops.quickmerge, x, clusters), check, {"torch.compile and SciPy": peer}, moved)
+    def within_tokens(theirs: Timed) -> None:
+        """Its draws are its own, so all that is sure is that no mean exceeds the tokens. Its stages have cases too."""
+        merged, largest = theirs(), x[-1].abs().amax(1, keepdim=True)
+        assert merged.shape == (shape[1], clusters, shape[3]) and merged.any(2).all()
+        assert (merged.abs() <= 1.001 * largest).all()
+
+    peers = {"torch.compile and SciPy on the CPU": Peer(lambda: peer, within_tokens)}
+    return Contest(partial(ops.quickmerge, x, clusters), check, peers, x.nbytes + x[-1].nbytes // shape[2] * clusters)
 
 
 CASES = [

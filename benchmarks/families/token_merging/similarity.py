@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from benchmarks.cases import NAMES, Bar, Case, Contest
+from benchmarks.peers import Peer, agrees_with, compiled
 from opspec import ops
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -55,7 +56,7 @@ def _entropy(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
         if not facts["largest error"] <= ENTROPY_ERROR[dtype]:
             raise AssertionError(f"the entropy is off by {facts['largest error']}")
 
-    peers = {"torch.compile": functools.partial(torch.compile(torch_entropy), x)}
+    peers = compiled(torch_entropy, agrees_with(lambda: ops.attention_entropy(x)), x)
     moved = x.nbytes + 4 * shape[1] * shape[2]
     return Contest(lambda: ops.attention_entropy(x), check, peers, moved, _products(x), facts=facts)
 
@@ -74,10 +75,9 @@ def _cosine(shape: tuple[int, ...], dtype: torch.dtype) -> Contest:
             errors.append((ours - expected).abs().max().item())
         facts["largest error"] = max(errors)
 
-    peers = {
-        "torch.compile": functools.partial(torch.compile(_torch_cosine_normalised_first), x),
-        "torch.compile, dividing last": functools.partial(torch.compile(torch_cosine), x),
-    }
+    same = agrees_with(lambda: ops.cosine_similarity(x))
+    peers = compiled(_torch_cosine_normalised_first, same, x)
+    peers["torch.compile, dividing last"] = Peer(lambda: functools.partial(torch.compile(torch_cosine), x), same)
     moved = x.nbytes + x.nbytes // shape[2] * shape[1]
     return Contest(lambda: ops.cosine_similarity(x), check, peers, moved, _products(x), facts=facts)
 
