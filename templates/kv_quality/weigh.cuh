@@ -21,7 +21,8 @@ __forceinline__ void weigh_values(Workspace& shared, const WorkItem& work, const
   const int column = first_column + warp % kinds / SIDES * STRIPE + across * WIDTH;
 
   double sums[WIDTH][PER_LANE] = {};
-  const auto add = [&](const auto* source) {
+  const auto add = [&](const auto* cache) {
+    const auto* source = cache + column;  // added by the caller instead, it has the assembler put off some of the loads
 #pragma unroll 1
     for (int first = warp / kinds * 4 * LOADS; first < work.common; first += slices * 4 * LOADS) {
       decltype(load_part(source, 0)) parts[LOADS];
@@ -54,9 +55,9 @@ __forceinline__ void weigh_values(Workspace& shared, const WorkItem& work, const
       }
     }
   };
-  if constexpr (is_same<Raw, Decoded>) add((side ? decoded : raw) + column);
-  else if (side) add(decoded + column);
-  else add(raw + column);
+  if constexpr (is_same<Raw, Decoded>) add(side ? decoded : raw);
+  else if (side) add(decoded);
+  else add(raw);
 
   // Add up the slices, always in the same order.
   __syncthreads();

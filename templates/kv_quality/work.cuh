@@ -44,9 +44,9 @@ struct WorkItem {
     index = blockIdx.x / tiles % stretches;
     query = head * group + tile * QUERIES;
     start = int64_t(index) * stretch;
+    tokens = common = extent = min(lengths.most - start, int64_t(stretch));
     members = min(group - tile * QUERIES, int64_t(QUERIES));
     first_tile = tile == 0;
-    tokens = common = extent = min(lengths.most - start, int64_t(stretch));
     if constexpr (PADDED) {
       const int own = read_tokens(min(int(threadIdx.x % QUERIES), members - 1));
       tokens = warp_max<QUERIES>(own), common = warp_reduce<QUERIES>(own, Min());
