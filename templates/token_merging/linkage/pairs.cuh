@@ -4,10 +4,12 @@
 // The tokens of a sequence that are clustered: `count` from `first` on, into `clusters`. Those before are protected, and
 // those after are padding. The rest of the linkage numbers tokens from `first`.
 struct Clustered {
+  static constexpr bool WHOLE = !PADDED && {{ "false" if has_protect else "true" }};  // every token is clustered
   uint32_t first, count, clusters;
 
   __forceinline__ Clustered(int64_t length, int64_t protect, int64_t num_clusters)
-      : first(min(protect, length)), count(length - first), clusters(min(max(num_clusters - protect, int64_t(1)), length - first)) {}
+      : first(WHOLE ? 0 : min(protect, length)), count(length - first),
+        clusters(WHOLE ? num_clusters : min(max(num_clusters - protect, int64_t(1)), length - first)) {}
 };
 #define CLUSTERED(sequence) Clustered(Lengths{lengths, N}[sequence], {{ "protect" if has_protect else 0 }}, num_clusters)
 
