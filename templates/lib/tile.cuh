@@ -18,6 +18,10 @@ struct Place {
   __forceinline__ explicit Place(int index)
       : index(index), row(threadIdx.x % 32 / 4 + index / 2 % 2 * 8), column(threadIdx.x % 4 * 2 + index % 2 + index / 4 * 8) {}
   __forceinline__ Place next() const { return Place(index + 1); }  // from an even column, the one to its right
+
+  // How far it lies from Place(0). These are constants, and the same in every lane.
+  __forceinline__ int down() const { return index / 2 % 2 * 8; }
+  __forceinline__ int across() const { return index % 2 + index / 4 * 8; }
 };
 
 // Calls visit(place) for this thread's elements of a tile. With RUN = 2, only for those in even columns.

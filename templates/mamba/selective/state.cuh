@@ -1,19 +1,14 @@
-// The state of 16 channels in one warp's registers: lane (g, t) has channels g and g + 8, and of each slice the values
-// 2t and 2t + 1.
+{% include "lib/tile.cuh" %}
+// The state of 16 channels in one warp's registers, laid out as a Tile whose rows are channels, in slices of 8 columns.
 struct WarpState {
   float h[SLICES][4];
 
   // Calls `visit(value, channel, n)` for each of this lane's values that exists, given how many channels do.
   template <class Visit> __forceinline__ void for_each(int64_t channels, Visit visit) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int channel = g + i / 2 * 8, n = 8 * slice + 2 * t + i % 2;
-        if (channel < channels && (STATE_DIM % 8 == 0 || n < STATE_DIM)) visit(h[slice][i], channel, n);
-      }
-    }
+    for_places<8 * SLICES>([&](Place p) {
+      const int channel = Place(0).row + p.down(), n = p.across() / 8 * 8 + Place(0).column + p.across() % 8;
+      if (channel < channels && (STATE_DIM % 8 == 0 || n < STATE_DIM)) visit(h[p.index / 4][p.index % 4], channel, n);
+    });
   }
 
   // Passes one chunk. `decay` is p[7] for the lane's two channels. `values` comes in as w[7][2t] and w[7][2t + 1] for

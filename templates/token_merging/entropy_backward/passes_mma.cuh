@@ -10,7 +10,7 @@ struct Passes {
   __forceinline__ void publish_weights() {}  // weigh() starts with a barrier
 
   // The strip's tile of W X from `tile.column` on, over the tokens from `first` to `end`.
-  __forceinline__ void weigh(float (&d)[WIDTH / 2], const GramTile& tile, int first, int end) {
+  __forceinline__ void weigh(Tile<WIDTH>& d, const GramTile& tile, int first, int end) {
     constexpr int THREADS = 2 * GROUP_THREADS, ACROSS = WIDTH / 8;
     const int row_length = (width + 7) / 8 * 8, row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
     const GramElement* matrix = static_cast<const GramElement*>(copy) + int64_t(tile.matrix) * image_count(gram.tokens) * GRAM_STEP * row_length;

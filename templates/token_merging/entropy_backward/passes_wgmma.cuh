@@ -36,5 +36,5 @@ struct Passes {
     written.arrive();
   }
 
-  __forceinline__ void weigh(float (&d)[WIDTH / 2], const GramTile&, int first, int end) { weigh_tokens(gram, d, first, end); }
+  __forceinline__ void weigh(Tile<WIDTH>& d, const GramTile&, int first, int end) { weigh_tokens(gram, d, first, end); }
 };

@@ -11,7 +11,7 @@ __forceinline__ void load_weighing(Gram& gram, const WeightImage* images, const 
   }
 }
 
-__forceinline__ void weigh_tokens(Gram& gram, float (&d)[WIDTH / 2], int first, int end) {
+__forceinline__ void weigh_tokens(Gram& gram, Tile<WIDTH>& d, int first, int end) {
   const int row_length = gram.row_length;
   gram.row_length = image_count(end - first) * GRAM_STEP;
   gram.multiply<WeightStage>(d, GramTile{});

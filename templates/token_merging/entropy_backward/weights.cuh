@@ -1,4 +1,3 @@
-{% include "lib/vector.cuh" %}
 {% include "token_merging/similarity/gram.cuh" %}
 {% include "token_merging/similarity/margins.cuh" %}
 {% include "token_merging/similarity/moments.cuh" %}
@@ -19,9 +18,6 @@ static_assert(sizeof(WeightStage) == sizeof(GramStage), "both matmuls use one ri
 // How many images the weights of `tokens` columns take.
 __forceinline__ int image_count(int tokens) { return (tokens + GRAM_STEP - 1) / GRAM_STEP * (1 + SPLIT); }
 
-// The first of this thread's two rows in a tile. The other is 8 further on.
-__forceinline__ int row_in_tile() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
-
 struct Coefficients {
   Margins tops, means, slopes;
 {% if SPLIT %}
@@ -32,16 +28,17 @@ struct Coefficients {
 constexpr int PANEL = 8 * GRAM_ROWS;  // the elements of 8 columns of an image
 using WeightPair = Vector<GramElement, 2>;
 
-// Stores this thread's weights in columns 8j onward of a tile, from the tile's first image on. `half` picks the row.
-__forceinline__ WeightPair store_weights(WeightImage* images, int j, int half, const float (&pair)[2]) {
-  GramElement* target = images->at(row_in_tile(), threadIdx.x % 4 * 2) + (SPLIT ? j + j / 4 * 4 : j) * PANEL + 64 * half;
+// Stores the weights at an even column and the next. `images` starts with the tile's first.
+__forceinline__ WeightPair store_weights(WeightImage* images, Place p, const float (&pair)[2]) {
+  const int column = SPLIT ? p.across() + p.across() / 32 * 32 : p.across();
+  GramElement* target = images->at(row_in_tile() + Place(0).row, Place(0).column) + column / 8 * PANEL + p.down() * WeightImage::PITCH;
   const auto high = WeightPair::round(pair);
   high.store(target);
   if constexpr (SPLIT) WeightPair::round({pair[0] - high[0], pair[1] - high[1]}).store(target + 4 * PANEL);
   return high;
 }
 
-// Computes a tile of W, and calls use(j, half, pair) for each two weights. `coefficients` is coefficients.cu.j2's, in
+// Computes a tile of W, and calls use(place, pair) for each two weights. `coefficients` is coefficients.cu.j2's, in
 // planes `plane` apart. Unless SPLIT, the logits have the same bits as the forward's.
 template <class Use>
 __forceinline__ void compute_weights(Gram& gram, const GramTile& tile, int tokens, float factor, const float* coefficients,
@@ -55,17 +52,11 @@ __forceinline__ void compute_weights(Gram& gram, const GramTile& tile, int token
     c.multipliers.fetch(multipliers, tile, tokens, gram.group);
 {% endif %}
   };
-  float d[WIDTH / 2];
+  Tile<WIDTH> d;
   multiply_and_fetch(gram, d, tile, fetch, NoOtherWork{});
   group_sync(gram.group);
-#pragma unroll
-  for (int i = 0; i < WIDTH / 2; ++i) {
-{% if SPLIT %}
-    d[i] = c.multipliers.unscaled(d[i], i);
-{% endif %}
-    d[i] = __fmul_rn(d[i], factor);
-  }
-  mask_padding(d, tile);
+  for_places<WIDTH>([&](Place p) { d[p] = __fmul_rn({{ "c.multipliers.unscaled(d[p], p)" if SPLIT else "d[p]" }}, factor); });
+  mask_padding(d, tile.column, tile.length);
 
   const auto term = [](float logit, float top, float mean, float slope) {
     float u = logit - top;
@@ -74,34 +65,34 @@ __forceinline__ void compute_weights(Gram& gram, const GramTile& tile, int token
     if (SPLIT && fabsf(u) <= 4e-6f * fabsf(top)) u = 0.0f;
     return slope * (__saturatef(fast_exp2(u)) * (u - mean));
   };
-  const float tops[2] = {c.tops.row(0), c.tops.row(2)}, means[2] = {c.means.row(0), c.means.row(2)};
-  const float slopes[2] = {c.slopes.row(0), c.slopes.row(2)};
+  const RowVector tops = c.tops.of_rows(), means = c.means.of_rows(), slopes = c.slopes.of_rows();
 #pragma unroll
-  for (int j = 0; j < WIDTH / 8; ++j) {
-    if (8 * j == GRAM_ROWS && tile.corner) break;
-    const float2 top = c.tops.column_pair(4 * j), mean = c.means.column_pair(4 * j), slope = c.slopes.column_pair(4 * j);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float left = d[4 * j + 2 * half], right = d[4 * j + 2 * half + 1];
-      const float pair[2] = {term(left, tops[half], means[half], slopes[half]) + term(left, top.x, mean.x, slope.x),
-                             term(right, tops[half], means[half], slopes[half]) + term(right, top.y, mean.y, slope.y)};
-      use(j, half, pair);
-    }
+  for (int i = 0; i < WIDTH / 2; i += 4) {
+    const Place upper(i);
+    if (upper.across() == GRAM_ROWS && tile.corner) break;
+    const float2 top = c.tops.column_pair(upper), mean = c.means.column_pair(upper), slope = c.slopes.column_pair(upper);
+    for_rows([&](Place row) {
+      const Place p(i + row.index);
+      const float pair[2] = {term(d[p], tops[p], means[p], slopes[p]) + term(d[p], top.x, mean.x, slope.x),
+                             term(d[p.next()], tops[p], means[p], slopes[p]) + term(d[p.next()], top.y, mean.y, slope.y)};
+      use(p, pair);
+    });
   }
 }
 
-// Stores a tile of the gradient: `value(i)` for d[i], or zero in a row of padding.
+// Stores a tile of the gradient: `value(place)`, or zero in a row of padding.
 template <class Value>
 __forceinline__ void store_gradient(T* matrix, const GramTile& tile, int tokens, int width, Value value) {
-  const int column = tile.column + threadIdx.x % 4 * 2;
+  const int column = tile.column + Place(0).column;
   const bool whole_pairs = tile.column + WIDTH <= width && width % 2 == 0 && uintptr_t(matrix) % (2 * sizeof(T)) == 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = tile.row + row_in_tile() + 8 * half;
+    const int row = tile.row + row_in_tile() + Place(2 * half).row;
     if (row >= tokens) continue;
     T* target = matrix + int64_t(row) * width + column;
     const auto pair = [&](int j) {
-      const auto values = Vector<T, 2>::round({value(4 * j + 2 * half), value(4 * j + 2 * half + 1)});
+      const Place p(4 * j + 2 * half);
+      const auto values = Vector<T, 2>::round({value(p), value(p.next())});
       return PADDED && row >= tile.length ? Vector<T, 2>::zeros() : values;
     };
     if (whole_pairs) {

@@ -1,14 +1,13 @@
 {% include "lib/lengths.cuh" %}
 {% include "lib/mbarrier.cuh" %}
-{% include "lib/swizzle.cuh" %}
+{% include "lib/tile.cuh" %}
 // Tiles of X Xᵀ on tensor cores, for a batch of matrices X with rows of 16-bit floats.
 //
-// A tile is GRAM_ROWS x WIDTH. Two groups of four warps take 64 rows each, and a warp holds its 16 rows as wgmma lays
-// them out: with g = lane / 4 and t = lane % 4, d[4j .. 4j + 3] are [g][8j + 2t], [g][8j + 2t + 1], [g + 8][8j + 2t]
-// and [g + 8][8j + 2t + 1]. Rows and columns beyond the matrix are zero. Schedulers skip tiles that are all padding.
+// A tile is GRAM_ROWS x WIDTH. Two groups of four warps take 64 rows each, and a warp holds its 16 rows as a Tile.
+// Rows and columns beyond the matrix are zero. Schedulers skip tiles that are all padding.
 //
 //   Gram gram(operand, tokens, row_length);
-//   gram.run(scheduler, NoPrologue{}, [&](const GramTile& tile) { float d[WIDTH / 2]; gram.multiply(d, tile); ... });
+//   gram.run(scheduler, NoPrologue{}, [&](const GramTile& tile) { Tile<WIDTH> d; gram.multiply(d, tile); ... });
 //
 // With SPLIT, X stands for f32 values: every 64 elements are the high f16 halves of 32 values, then their low halves.
 // Three matmuls replace one. Tensor cores truncate as they add, so short runs of them are summed in ordinary f32.
@@ -17,6 +16,10 @@
 // each group wants for itself) and WGMMA, which picks one of the two implementations of Gram.
 using GramElement = {{ "f16" if SPLIT else "T" }};
 constexpr int GRAM_ROWS = 128, GROUP_ROWS = 64, GROUP_THREADS = 128, GRAM_STEP = 64;
+
+// The first of this warp's rows, within the tile and within its group's share.
+__forceinline__ int row_in_tile() { return threadIdx.x / 32 * 16; }
+__forceinline__ int row_in_group() { return threadIdx.x / 32 % 4 * 16; }
 
 // Gram also multiplies stages of other layouts and the same size. TRANSPOSED says that `columns` is [k][column].
 struct GramStage {

@@ -1,5 +1,4 @@
 {% include "lib/async_copy.cuh" %}
-{% include "lib/mma.cuh" %}
 // Gram for sm_75 and later: 256 threads, which all copy and all multiply. The operand is a pointer to rows that are
 // multiples of 16 bytes. The workspaces lie over the stages, so that two stages fit in 64 KiB.
 struct Gram {
@@ -34,12 +33,11 @@ struct Gram {
     }
   }
 
-  template <class Stage> static __forceinline__ void accumulate(float (&d)[WIDTH / 2], const Stage& stage) {
+  template <class Stage> static __forceinline__ void accumulate(Tile<WIDTH>& d, const Stage& stage) {
     const int lane = threadIdx.x % 32;
     uint32_t a[4][4];
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
-      ldmatrix(a[k], stage.rows.at(threadIdx.x / 32 * 16 + lane % 16, 16 * k + lane / 16 * 8));
+    for (int k = 0; k < 4; ++k) ldmatrix(a[k], stage.rows.at(row_in_tile() + lane % 16, 16 * k + lane / 16 * 8));
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       uint32_t b[2][4];
@@ -54,17 +52,17 @@ struct Gram {
         mma_m16n8k16<GramElement>(run, a[row_k], column[0], column[1]);
       };
 #pragma unroll
-      for (int i = 0; i < 4; ++i) run[i] = SPLIT ? 0.0f : d[4 * j + i];
+      for (int i = 0; i < 4; ++i) run[i] = SPLIT ? 0.0f : d.values[4 * j + i];
 #pragma unroll
       for (int k = 0; k < 4; ++k) matmul(k, SPLIT ? k ^ 2 : k);
       if constexpr (SPLIT) matmul(0, 0), matmul(1, 1);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) d[4 * j + i] = SPLIT ? d[4 * j + i] + run[i] : run[i];
+      for (int i = 0; i < 4; ++i) d.values[4 * j + i] = SPLIT ? d.values[4 * j + i] + run[i] : run[i];
     }
   }
 
   template <class Work = NoOtherWork>
-  __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work = {}) const {
+  __forceinline__ void multiply(Tile<WIDTH>& d, const GramTile& tile, Work = {}) const {
     multiply_stages<GramStage>(d, (row_length + GRAM_STEP - 1) / GRAM_STEP, [&](GramStage& stage, int step) {
       load(stage.rows, tile.matrix, tile.row, step * GRAM_STEP);
       load(stage.columns, tile.matrix, tile.column, step * GRAM_STEP);
@@ -72,10 +70,9 @@ struct Gram {
   }
 
   // fill(stage, step) starts the thread's copies into a stage. It is first called after a barrier.
-  template <class Stage, class Fill> static __forceinline__ void multiply_stages(float (&d)[WIDTH / 2], int steps, Fill fill) {
+  template <class Stage, class Fill> static __forceinline__ void multiply_stages(Tile<WIDTH>& d, int steps, Fill fill) {
     Stage* stages = dynamic_shared<Stage>();
-#pragma unroll
-    for (int i = 0; i < WIDTH / 2; ++i) d[i] = 0.0f;
+    d = {};
 #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {
       copy_async_wait<STAGES - 2>();

@@ -74,13 +74,10 @@ struct Gram {
   // Starts the matmuls of the next stage.
   template <class Stage, int COUNT> __forceinline__ void issue(float (&d)[COUNT], const GramTile& tile, bool accumulate) {
     const Stage& stage = reinterpret_cast<const Stage&>(shared.stages[step % STAGES]);
+    const auto& rows = !Stage::TRANSPOSED && on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
     const auto matmul = [&](int row_k, int column_k, bool add) {
-      if constexpr (Stage::TRANSPOSED) {
-        wgmma(d, k_major(stage.rows, group * GROUP_ROWS, row_k), mn_major(stage.columns, column_k, 0), add);
-      } else {
-        const auto& rows = on_diagonal(tile) ? reinterpret_cast<const decltype(stage.rows)&>(stage.columns) : stage.rows;
-        wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
-      }
+      if constexpr (Stage::TRANSPOSED) wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), mn_major(stage.columns, column_k, 0), add);
+      else wgmma(d, k_major(rows, group * GROUP_ROWS, row_k), k_major(stage.columns, 0, column_k), add);
     };
     shared.pipeline.wait(step++);
     wgmma_fence();
@@ -92,23 +89,21 @@ struct Gram {
 
   // meanwhile(k) is called now and then while the tensor cores are busy, with how far along the rows they are.
   template <class Stage = GramStage, class Work = NoOtherWork>
-  __forceinline__ void multiply(float (&d)[WIDTH / 2], const GramTile& tile, Work meanwhile = {}) {
+  __forceinline__ void multiply(Tile<WIDTH>& d, const GramTile& tile, Work meanwhile = {}) {
     // Left unset, the accumulators would count as live since the last tile, and its epilogue could not reuse them.
-#pragma unroll
-    for (int i = 0; i < WIDTH / 2; ++i) d[i] = 0.0f;
+    d = {};
 {% if SPLIT %}
 #pragma unroll 1
     for (int k = 0; k < row_length; k += 2 * GRAM_STEP) {
-      float run[WIDTH / 2];
-      issue<Stage>(run, tile, false);
-      issue<Stage>(run, tile, true);
+      Tile<WIDTH> run;
+      issue<Stage>(run.values, tile, false);
+      issue<Stage>(run.values, tile, true);
       meanwhile(k);
       wgmma_wait<1>();
       shared.pipeline.release_after_wgmma(step - 2);
-      wgmma_wait<0>(run);
+      wgmma_wait<0>(run.values);
       shared.pipeline.release_after_wgmma(step - 1);
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; ++i) d[i] += run[i];
+      for_places<WIDTH>([&](Place p) { d[p] += run[p]; });
     }
 {% else %}
     const auto accumulate = [&](auto& sums) {
@@ -123,8 +118,8 @@ struct Gram {
       } while ((k += GRAM_STEP) < row_length);
       wgmma_wait<0>(sums);
     };
-    if (tile.corner) accumulate(reinterpret_cast<float(&)[GRAM_ROWS / 2]>(d));
-    else accumulate(d);
+    if (tile.corner) accumulate(d.columns<GRAM_ROWS>(0).values);
+    else accumulate(d.values);
     shared.pipeline.release_after_wgmma(step - 1);
 {% endif %}
   }

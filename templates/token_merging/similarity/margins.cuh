@@ -18,21 +18,22 @@ struct alignas(8) Margins {
     if (member < GROUP_ROWS) copy(rows + member, tile.row + group * GROUP_ROWS + member);
   }
 
-  // For a thread's accumulator d[i], and the columns of d[i] and d[i + 1] with i even.
-  __forceinline__ float row(int i) const { return rows[threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8]; }
-  __forceinline__ float2 column_pair(int i) const { return reinterpret_cast<const float2*>(columns)[i / 4 * 4 + threadIdx.x % 4]; }
+  __forceinline__ RowVector of_rows() const { return RowVector::load(rows + row_in_group()); }
 
-  // d[i] as it would be without the tokens' multipliers, if those are the margins.
-  __forceinline__ float unscaled(float dot, int i) const {
-    const float2 pair = column_pair(i);
-    return dot * inverse_power(row(i)) * inverse_power(i % 2 ? pair.y : pair.x);
+  // Those of a place's column and of its neighbour, the even one first.
+  __forceinline__ float2 column_pair(Place p) const { return *reinterpret_cast<const float2*>(columns + Place(p.index / 4 * 4).column); }
+
+  // A dot product as it would be without the tokens' multipliers, if those are the margins.
+  __forceinline__ float unscaled(float dot, Place p) const {
+    const float2 pair = column_pair(p);
+    return dot * inverse_power(of_rows()[p]) * inverse_power(p.index % 2 ? pair.y : pair.x);
   }
 };
 
 // Multiplies a tile, and has fetch() fill margins in the workspace: during the matmuls, if they leave it alone.
 // Each thread then sees its own copies.
 template <class Fetch, class Work>
-__forceinline__ void multiply_and_fetch(Gram& gram, float (&d)[WIDTH / 2], const GramTile& tile, Fetch fetch, Work meanwhile) {
+__forceinline__ void multiply_and_fetch(Gram& gram, Tile<WIDTH>& d, const GramTile& tile, Fetch fetch, Work meanwhile) {
   if constexpr (!Gram::KEEPS_WORKSPACE) gram.multiply(d, tile, meanwhile);
   group_sync(gram.group);
   fetch();

@@ -1,4 +1,3 @@
-{% include "lib/mma.cuh" %}
 // Writes one group's 64 rows of a finished tile, and their mirror image, in squares of 64 x 64.
 //
 // The values wait in registers, already rounded, and each call of advance() sends one square through shared memory.
@@ -15,9 +14,12 @@ struct MirrorWriter {
   const TensorMap& map;
 {% endif %}
   const int tokens, group;
-  Pair pairs[WIDTH / 4] = {};  // pairs[i] is d[2i] and d[2i + 1]; the next square is always the first 16
+  Pair pairs[WIDTH / 4] = {};  // the next square is always the first 16
   int matrix = 0, row = 0, column = 0, end = 0;
   bool mirroring = false;
+
+  // The value at an even column, and the next.
+  __forceinline__ Pair& pair(Place p) { return pairs[p.index / 2]; }
 
   // Call it once `pairs` is filled.
   __forceinline__ void start(const GramTile& tile) {
@@ -27,12 +29,11 @@ struct MirrorWriter {
   }
 
   __forceinline__ void zero_padding(int length) {
-    const int rows = length - row - threadIdx.x / 32 % 4 * 16 - threadIdx.x % 32 / 4, columns = length - column - threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < WIDTH / 4; ++i) {
-      const int real = i % 2 * 8 < rows ? columns - i / 2 * 8 : 0;
-      pairs[i] = Pair::round({real > 0 ? pairs[i][0] : 0.0f, real > 1 ? pairs[i][1] : 0.0f});
-    }
+    const int rows = length - row - row_in_group() - Place(0).row, columns = length - column - Place(0).column;
+    for_places<WIDTH, 2>([&](Place p) {
+      const int real = p.down() < rows ? columns - p.across() : 0;
+      pair(p) = Pair::round({real > 0 ? pair(p)[0] : 0.0f, real > 1 ? pair(p)[1] : 0.0f});
+    });
   }
 
   __forceinline__ void finish() {
@@ -60,8 +61,9 @@ struct MirrorWriter {
   }
 
   template <bool TRANSPOSED> __forceinline__ void stage() {
-    const int lane = threadIdx.x % 32, top = threadIdx.x / 32 % 4 * 16;
+    const int lane = threadIdx.x % 32, top = row_in_group();
 {% if T.size == 2 %}
+    // Operand::store does the same, but keeps more addresses in registers, and wide tiles then spill.
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const Pair* four = pairs + 4 * j;
@@ -71,12 +73,11 @@ struct MirrorWriter {
       else stmatrix(square.at(top + lane % 16, left), words);
     }
 {% else %}
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int y = top + i % 2 * 8 + lane / 4, x = i / 2 * 8 + lane % 4 * 2;
-      if constexpr (TRANSPOSED) *square.at(x, y) = pairs[i][0], *square.at(x + 1, y) = pairs[i][1];
-      else pairs[i].store(square.at(y, x));
-    }
+    for_places<SIDE, 2>([&](Place p) {
+      const int y = top + p.row, x = p.column;
+      if constexpr (TRANSPOSED) *square.at(x, y) = pair(p)[0], *square.at(x + 1, y) = pair(p)[1];
+      else pair(p).store(square.at(y, x));
+    });
 {% endif %}
   }
 

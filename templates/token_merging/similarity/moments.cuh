@@ -1,14 +1,14 @@
 {% include "lib/approx.cuh" %}
+{% include "lib/tile.cuh" %}
 // What the entropy needs to know of some logits t, in base 2: their maximum, Σ 2^u and Σ u 2^u with u = t - maximum.
 // Summaries of disjoint sets merge, in a fixed order, into that of their union.
 constexpr float MASKED = -1e38f;  // a logit without weight; finite, so that 0 * u is 0
 
-// Masks the columns of a tile of logits that lie beyond its sequence's end.
-template <int COUNT, class Tile> __forceinline__ void mask_padding(float (&d)[COUNT], const Tile& tile) {
-  if (tile.column + 2 * COUNT <= tile.length) return;
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i)
-    if (i / 4 * 8 + i % 2 >= tile.length - tile.column - int(threadIdx.x % 4 * 2)) d[i] = MASKED;
+// Masks the columns of a tile of logits that lie beyond its sequence's end. The tile starts at token `first`.
+template <int COLUMNS> __forceinline__ void mask_padding(Tile<COLUMNS>& logits, int first, int length) {
+  if (first + COLUMNS <= length) return;
+  const int reach = length - first - Place(0).column;
+  for_places<COLUMNS>([&](Place p) { if (p.across() >= reach) logits[p] = MASKED; });
 }
 
 struct Moments {

@@ -1,11 +1,10 @@
-{% include "lib/reduce.cuh" %}
 {% include "token_merging/similarity/moments.cuh" %}
 // Reduces one group's 64 rows of a square of logits to a summary of each row and, above the diagonal, of each column.
 //
 // The work comes in chunks of 32 columns. now() does them all. After later(), the logits wait in registers and each
 // call of advance() does one, so that the exponentials can be spread over the next tile's matmuls.
 constexpr int SIDE = GRAM_ROWS, CHUNKS = SIDE / 32;
-constexpr int EARLY = SPLIT, WAITING = 16 * (CHUNKS - EARLY);  // split matmuls leave room for one chunk fewer to wait
+constexpr int EARLY = SPLIT, WAITING = 32 * (CHUNKS - EARLY);  // split matmuls leave room for one chunk fewer to wait
 
 struct WarpSpace {
   alignas(16) float transposed[32][20];  // a chunk's columns of 16 rows, padded against bank conflicts
@@ -17,7 +16,7 @@ struct Summariser {
   float* partials;
   const int tokens, slots, group;
   GramTile square = {};
-  float waiting[WAITING] = {};  // the next chunk is always the first 16
+  Tile<WAITING> waiting = {};  // the next chunk is always the first
   int done = CHUNKS + 1;
   Moments rows[2], swept[2];  // this thread's part of its two rows: in this square, and in the sweep before it
 
@@ -26,23 +25,22 @@ struct Summariser {
   // Wide tiles also summarise the columns of a square on the diagonal, in vain: that halves their code.
   __forceinline__ bool with_columns() const { return WIDTH > SIDE ? SYMMETRIC : mirrored(); }
 
-  __forceinline__ void now(const float* logits, const GramTile& place) {
+  __forceinline__ void now(const Tile<SIDE>& logits, const GramTile& place) {
     start(logits, place);
     if (with_columns()) {
 #pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<true>(logits + 16 * chunk, chunk);
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<true>(logits.columns<32>(32 * chunk), chunk);
     } else {
 #pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<false>(logits + 16 * chunk, chunk);
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) add<false>(logits.columns<32>(32 * chunk), chunk);
     }
     publish();
   }
 
-  __forceinline__ void later(const float* logits, const GramTile& place) {
+  __forceinline__ void later(const Tile<SIDE>& logits, const GramTile& place) {
     start(logits, place);
-    if constexpr (EARLY) add_either(logits, 0);
-#pragma unroll
-    for (int i = 0; i < WAITING; ++i) waiting[i] = logits[16 * EARLY + i];
+    if constexpr (EARLY) add_either(logits.columns<32>(0), 0);
+    waiting = logits.columns<WAITING>(32 * EARLY);
     done = EARLY;
   }
 
@@ -51,9 +49,8 @@ struct Summariser {
     if (done == CHUNKS) {
       publish();
     } else {
-      add_either(waiting, done);
-#pragma unroll
-      for (int i = 16; i < WAITING; ++i) waiting[i - 16] = waiting[i];
+      add_either(waiting.columns<32>(0), done);
+      for_places<WAITING - 32>([&](Place p) { waiting[p] = waiting.columns<WAITING - 32>(32)[p]; });
     }
     ++done;
   }
@@ -63,33 +60,30 @@ struct Summariser {
     while (done <= CHUNKS) advance();
   }
 
-  __forceinline__ void start(const float* logits, const GramTile& place) {
+  __forceinline__ void start(const Tile<SIDE>& logits, const GramTile& place) {
     square = place;
-    float tops[4] = {logits[0], logits[1], logits[2], logits[3]};
+    float tops[4] = {logits.values[0], logits.values[1], logits.values[2], logits.values[3]};  // two for each row
 #pragma unroll
-    for (int i = 4; i < SIDE / 2; ++i) tops[i % 4] = fmaxf(tops[i % 4], logits[i]);
+    for (int i = 4; i < SIDE / 2; ++i) tops[i % 4] = fmaxf(tops[i % 4], logits.values[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) rows[half] = {warp_max<4>(fmaxf(tops[2 * half], tops[2 * half + 1]))};
   }
 
-  __forceinline__ void add_either(const float* logits, int chunk) {
+  __forceinline__ void add_either(const Tile<32>& logits, int chunk) {
     if (with_columns()) add<true>(logits, chunk);
     else add<false>(logits, chunk);
   }
 
   // Passing a chunk through shared memory gives each lane a whole column, which costs less than reducing across lanes.
-  template <bool COLUMNS> __forceinline__ void add(const float* logits, int chunk) {
+  template <bool COLUMNS> __forceinline__ void add(const Tile<32>& logits, int chunk) {
     const int lane = threadIdx.x % 32;
     WarpSpace& space = spaces[threadIdx.x / 32 % 4];
     if constexpr (COLUMNS) {
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        space.transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = logits[i];
+      for_places<32>([&](Place p) { space.transposed[p.column][p.row] = logits[p]; });
       __syncwarp();
     }
-#pragma unroll
-    for (int i = 0; i < 16; ++i) rows[i / 2 % 2].add(logits[i]);
+    for_places<32>([&](Place p) { rows[p.down() / 8].add(logits[p]); });
     if constexpr (COLUMNS) {
       float4 fours[4];
       Moments column;
@@ -125,7 +119,7 @@ struct Summariser {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Moments whole{swept[half].top, warp_sum<4>(swept[half].weight), warp_sum<4>(swept[half].moment)};
-      const int token = square.row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+      const int token = square.row + row_in_tile() + Place(2 * half).row;
       const int sweep = SYMMETRIC ? square.column / SIDE : square.sweep;
       if (threadIdx.x % 4 == 0) write(whole, sweep_slot(square.row, sweep), token);
     }
