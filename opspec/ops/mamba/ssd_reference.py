@@ -30,7 +30,7 @@ class Recurrence:
         biased = arguments["dt"].astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
         step, slope = (np.logaddexp(biased, 0), sigmoid(biased)) if arguments["dt_softplus"] else (biased, 1)
         low, high = arguments["dt_limit"]
-        self.clamped, self.slope = (step < low) | (step > high), slope
+        self.clamped, self.slope = (step < low) | (step > high) | (low == high), slope
         step = np.minimum(np.maximum(step, low), high)
         self.decay = np.exp(step * arguments["A"].astype(np.float64))
         self.step, self.x = self.wide(step), self.wide(x)

@@ -74,8 +74,9 @@ struct HeadSteps {
   __forceinline__ bool restarts(int64_t token) const { return fetch(token).sequence != fetch(token).previous; }
 
   // The gradient of dt from that of the step. It is zero where dt_limit clamps, even if the step's is not finite.
+  // Equal limits make the step a constant, also for a dt that lies on them.
   __forceinline__ float dt_gradient(const Fetched& token, float step_gradient) const {
     const float value = token.dt[0] + bias, unclamped = {{ "softplus(value)" if dt_softplus else "value" }};
-    return unclamped < low || unclamped > high ? 0.0f : step_gradient{{ " * sigmoid(value)" if dt_softplus else "" }};
+    return unclamped < low || unclamped > high || low == high ? 0.0f : step_gradient{{ " * sigmoid(value)" if dt_softplus else "" }};
   }
 };

@@ -53,6 +53,13 @@ def test_two_tokens_give_the_gradients_worked_by_hand(backward):
         np.testing.assert_allclose(result.ravel(), exact, rtol=1e-6)
 
 
+@pytest.mark.parametrize("backward", [ssd_scan_backward, ssd_scan_backward.reference], ids=["kernel", "reference"])
+def test_equal_limits_leave_dt_no_gradient_even_where_it_lies_on_them(backward):
+    ones = np.ones((1, 2, 1, 1), np.float32)
+    grad_x, grad_dt = backward(ones, ones, ones[..., 0], np.float32([-1]), ones, ones, dt_limit=(1, 1))[:2]
+    assert grad_x.all() and not grad_dt.any()
+
+
 @pytest.mark.parametrize("mark", [dict, by_seq_idx], ids=["cu_seqlens", "seq_idx"])
 def test_the_reference_is_the_derivative_of_the_forwards(mark):
     torch = pytest.importorskip("torch")
