@@ -25,12 +25,12 @@ class _Trip(NamedTuple):
 
 class Loops:
     def __init__(self, wave: Wave) -> None:
-        self._sites: list[Instruction] = []
+        self._sites: list[tuple[Instruction, bytes]] = []  # each comparison, and the threads that made it
         self._gaps: list[np.ndarray] = []
         self._trips: dict[object, list[_Trip]] = {}
 
-    def compared(self, site: Instruction, gap: np.ndarray) -> None:
-        self._sites.append(site)
+    def compared(self, site: Instruction, ids: np.ndarray, gap: np.ndarray) -> None:
+        self._sites.append((site, ids.tobytes()))
         self._gaps.append(gap)
 
     def skip(self, head: object, ids: np.ndarray, counters: dict[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -86,7 +86,7 @@ def _comparison(op: Decoder) -> Callable[[Cohort], np.ndarray | None] | None:
 
     def compare(c: Cohort) -> np.ndarray | None:
         values, left, right = c.wave.state(Values), a(c), b(c)
-        c.wave.state(Loops).compared(op.instruction, left - right)
+        c.wave.state(Loops).compared(op.instruction, c.ids, left - right)
         if not (ordering and of_indices and values.origin(keys)):
             return None
         sound = (values.plausible(left) | (left == x(c))) & (values.plausible(right) | (right == y(c)))

@@ -51,6 +51,12 @@ def test_a_correct_kernel_runs_to_the_far_end(body, size, grid):
     assert run(body, **huge(size, grid))[-1] == 1
 
 
+def test_a_loop_whose_trips_send_different_threads_down_a_branch_runs_every_trip():
+    inner = "if (t >= k) { __nanosleep(1); if (t * k < n) out[32 + t] = x[t]; }"
+    body = f"\n#pragma unroll 1\nfor (int k = 0; k < n >> 27; ++k) {{ {inner} __syncthreads(); out[k] = 1; }}"
+    assert run(body, **huge(2**32, 1))[:32].all()
+
+
 def test_a_sample_leaves_the_modules_variables_as_they_were():
     body = "if (t == 0) *out = atomicInc(&done, gridDim.x - 1);"
     module = sim.load(compile_ptx(kernel_source(body, "__device__ unsigned done;", out=ints(1))))
