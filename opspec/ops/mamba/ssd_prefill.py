@@ -35,8 +35,8 @@ from opspec.spec.formats import bool_, f32, i32, i64
 from opspec.spec.kernels import Kernel, Variant
 from opspec.spec.symbols import Dim, DType, aligned, given
 
-SLOTS = Dim("POOL_SLOTS", fuzz_max=8)
-CHECKPOINTS = Dim("CHECKPOINTS", max=2**20, fuzz_max=3)
+SLOTS = Dim("POOL_SLOTS", fuzz_max=80)
+CHECKPOINTS = Dim("CHECKPOINTS", max=2**20, edges=(32,), fuzz_max=35)  # a warp reads 32 offsets at a time
 SLOT = DType("SLOT", i32, i64)
 _CHECKPOINTED = given("checkpoint_offsets")
 _STORE_THREADS = 128
