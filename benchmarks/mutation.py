@@ -3,9 +3,9 @@
     python -m benchmarks.mutation --jobs 2 --json mutants.json
 
 Each mutant is one small edit to one line of the templates, lib/ included, drawn evenly from five kinds. It gets a
-default fuzz run of a few of the variants whose PTX it changes. A catch counts only if the same case passes without the
-edit. Another mutant takes the place of one that does not compile, that changes no PTX, or that changes no result for
-the reason given in equivalent_mutants.json.
+short fuzz run of each variant whose PTX it changes, and then a default run of a few. A catch counts only if the same
+case passes without the edit. Another mutant takes the place of one that does not compile, that changes no PTX, or that
+changes no result for the reason given in equivalent_mutants.json.
 """
 
 import argparse
@@ -47,7 +47,7 @@ from opspec.testing.trial import run_case
 BAR = 0.97
 ARCHS = ("sm_90a", "sm_80", "sm_75")
 NEAR = 12  # a line without instructions, such as a constant, is taken to serve those this close in a header of lib/
-PATIENCE = 2.0  # seconds for one large case: less than a default run allows, to keep survivors cheap
+SHORT_RUN = 8  # cases
 MOST_UNCHANGED = 12  # the specialisations whose PTX is compared before an edit is taken to change none
 LEFT_OUT = ("compile", "same PTX", "equivalent")
 MISSED = ("survived", "out of time", "false alarm")
@@ -140,6 +140,20 @@ def changed_variants(hosts: list[Host], ops: dict[int, Operation]) -> Iterator[H
                 return
 
 
+def runs(changed: Iterator[Host], ops: list[Operation], seed: int, most: int) -> Iterator[tuple[Host, Options]]:
+    """A short run of every changed variant, since many an edit harms only a few. Then a default run of `most`."""
+
+    def options(host: Host, examples: int) -> Options:
+        fuzz_target = FuzzTarget("sim", host.arch)
+        return Options(fuzz_target, examples, seed, shrink=False, only=[host.variant], compile_ahead=False)
+
+    briefly, fully = itertools.tee(changed)
+    yield from ((host, options(host, SHORT_RUN)) for host in briefly)
+    for host in itertools.islice(fully, most):
+        variants = dict(samplers(ops[host.op], Options(FuzzTarget("sim", host.arch))))
+        yield host, options(host, max(32, 100 // len(variants)))  # its share of the op's default run
+
+
 def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, most: int) -> tuple[str, int]:
     """The kind of finding, or one of MISSED and LEFT_OUT; and how many cases ran."""
     cases = 0
@@ -150,17 +164,11 @@ def verdict(mutant: Mutant, hosts: list[Host], ops: list[Operation], seed: int, 
         (folder / mutant.file).write_text("\n".join(lines))
         mutated = {host.op: Operation(moved(ops[host.op]._declaration, folder)) for host in hosts}
         try:
-            for host in itertools.islice(changed_variants(hosts, mutated), most):
-                fuzz_target = FuzzTarget("sim", host.arch)
-                options = Options(
-                    fuzz_target, seed=seed, shrink=False, only=[host.variant], compile_ahead=False, patience=PATIENCE
-                )
-                # The variant's share of a default run.
-                examples = max(32, 100 // len(dict(samplers(ops[host.op], Options(fuzz_target)))))
-                report = search(mutated[host.op], dataclasses.replace(options, examples=examples))
+            for host, options in runs(changed_variants(hosts, mutated), ops, seed, most):
+                report = search(mutated[host.op], options)
                 cases += report.cases
                 if report.failure:
-                    false_alarm = run_case(ops[host.op], report.failure.case, fuzz_target).finding
+                    false_alarm = run_case(ops[host.op], report.failure.case, options.fuzz_target).finding
                     return "false alarm" if false_alarm else report.failure.kind, cases
         except CompileError:
             return "compile", cases
@@ -233,7 +241,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", help="library ops; the default is all of them")
     parser.add_argument("--count", type=int, default=200, help="mutants that count")
-    parser.add_argument("--variants", type=int, default=3, help="the most that are fuzzed for one mutant")
+    parser.add_argument("--variants", type=int, default=3, help="the most that get a default run for one mutant")
     parser.add_argument("--seconds", type=float, default=0, help="of processor time, after which a mutant is a miss")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
