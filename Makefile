@@ -9,8 +9,9 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/axpy/demo.py
 	$(BIN)/opspec check --jobs 2
 
+# Many tests start a Python of their own, which is quicker with cached bytecode.
 test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[lint]"

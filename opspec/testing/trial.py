@@ -139,6 +139,8 @@ class _Trial:
     def forward_results(self) -> dict[str, np.ndarray]:
         """What the forward's kernels write for the backward. A pin or the seed picks the variant, if it fits."""
         op = saving_op(self.op)
+        if not op._declaration.outputs.keys() & self.tested.inputs.keys():
+            return {}
         call = self.forward_call(op._declaration, poisoned=True)
         variants = op._declaration.variants
         variant = self.op._pins.get("variant") or variants[self.case.seed % len(variants)].name
