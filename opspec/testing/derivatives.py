@@ -252,11 +252,25 @@ class _Gradient:
             noise, reach = self.derivatives.noise, max(1.0, float(np.abs(direction).max()))
             dependents = self._dependents(direction, rate)
             tolerance += 32 * reach * _norm(noise[dependents])
-            tolerance += self._blur((self.derivatives.weights * self.derivatives.centre)[dependents])
-            longer = self._rate(2 * direction, self.point, self.derivatives.centre)
-            tolerance += float(np.nan_to_num(abs(longer.value / 2 - rate.value)))  # 3 times the step's own error
+            blur = self._blur((self.derivatives.weights * self.derivatives.centre)[dependents])
+            tolerance += blur + self._truncation(direction, rate, blur)
             tolerance += 2 * narrow * self.precision.eps / f32.eps * reach * _worst_sum(noise[rate.terms != 0], True)
         return rate, tolerance
+
+    def _truncation(self, direction: np.ndarray, rate: _Rate, blur: float) -> float:
+        """What the step's length costs: doubling a short step changes the rate by 3 times that.
+
+        A step can also span a whole bend, as that of `x / sqrt(x**2 + eps)` at 0. Then it is cut until it settles.
+        """
+
+        def rate_at(length: float) -> float:
+            return self._rate(length * direction, self.point, self.derivatives.centre).value / length
+
+        length, value = 1.0, rate.value
+        while (drift := abs(rate_at(2 * length) - value)) > max(abs(value) / 8, 8 * blur / length) and length > _STEP:
+            length /= 16
+            value = rate_at(length)
+        return float(np.nan_to_num(abs(value - rate.value) + drift))
 
     def _jitter(self, direction: np.ndarray, rate: _Rate) -> float:
         """How much the rate differs nearby. That is large near a kink, where a kernel may be on the other side."""

@@ -3,7 +3,9 @@ import pytest
 
 from opspec import ArgumentError
 from opspec.ops import gated_rms_norm
+from opspec.ops.mamba.norm import gated_rms_norm_rows
 from opspec.ops.mamba.norm_backward import gated_rms_norm_rows_backward
+from opspec.testing import Case, replay
 
 pytestmark = pytest.mark.usefixtures("on_simulated_hopper")
 
@@ -63,3 +65,12 @@ def test_gradients_repeat_bit_for_bit():
     grad_y, x, z = np.random.default_rng(0).standard_normal((3, 3000, 2048), np.float32)
     runs = [gated_rms_norm_rows_backward(grad_y, x, z, x[0], z[0], group_size=512) for _ in range(4)]
     assert len({b"".join(array.tobytes() for array in run) for run in runs}) == 1
+
+
+def test_the_fuzzer_accepts_the_gradient_at_zero_among_values_that_dwarf_eps():
+    # With groups of 1 the norm is nearly a sign function, whose whole bend lies within one step of the differences.
+    flags = {"z": False, "bias": True, "norm_before_gate": False}
+    choices = flags | {"T": "bf16", "GATE": "bf16", "WEIGHT": "f32", "GROUP_SIZE": 1, "SM_THREADS": 640}
+    case = Case("portable", choices, {"ROWS": 1, "CHANNELS": 5}, "ties", 288, gradient=("x", "z", "weight", "bias"))
+    assert case.arguments(gated_rms_norm_rows)["x"].tolist() == [[-50, -150, 100, -100, 0]]
+    replay(gated_rms_norm_rows, case, backend="sim", arch="sm_90a")
