@@ -186,8 +186,11 @@ def exact_result(op: Decoder) -> _Exact | None:
     if mnemonic in MODULAR:
         return lambda c: MODULAR[mnemonic](*(exact(c) for exact, _ in readers))
 
+    dtype = np.uint64 if types[0] in ("u64", "b64") else np.int64
+
     def typed(c: Cohort) -> np.ndarray:  # dividing a hash makes it small, and it must not pass for an index then
         plausible = c.wave.state(Values).plausible
-        return TYPED[mnemonic](*(np.where(plausible(exact(c)), exact(c), taken(c)) for exact, taken in readers))
+        values = (np.where(plausible(exact(c)), exact(c), taken(c)).astype(dtype) for exact, taken in readers)
+        return TYPED[mnemonic](*values).astype(np.int64)
 
     return typed

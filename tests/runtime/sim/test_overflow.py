@@ -45,6 +45,8 @@ def test_an_index_that_wraps_is_reported_with_its_line_and_the_fix(body, size, g
         (WIDE + "if (j < n) out[j] = expf(x[j] * j) + logf(1 + x[j]) / (j + 1);", 2**32 + 999, None),
         (WIDE + "long long left = n - (j - t); if ((left >= 256) | (t < (int)left)) out[j] = 1;", 2**31 + 999, None),
         ("for (long long j = i; j < n; j += gridDim.x * 256) out[j] = 1;", 2**32 + 2**20, 32),
+        (WIDE + "long long k = (-j % 3 + 3) % 3; if (j < n) out[j] = 1 + x[9 + -j % 3] + x[k];", 2**32 + 999, None),
+        (WIDE + "long long k = x[0] - j; if (j < n) out[j] = 1 + x[n / 2 + k / 3];", 2**32 + 999, None),
     ],
 )
 def test_a_correct_kernel_runs_to_the_far_end(body, size, grid):
