@@ -1,7 +1,6 @@
 """One op's run: for each variant, Hypothesis searches the cases of a few specialisations, and then a sweep follows."""
 
 import dataclasses
-import functools
 import math
 import os
 import random
@@ -41,10 +40,7 @@ _Turn = tuple[list[Specialisation], int]  # and how many cases to draw from them
 
 @dataclass(frozen=True)
 class Options:
-    """As for `fuzz`. narrowed: the values allowed for some choices. only: variants, named as in the report.
-
-    patience: the seconds that one large case may take.
-    """
+    """As for `fuzz`. narrowed: the values allowed for some choices. only: variants, named as in the report."""
 
     fuzz_target: FuzzTarget
     examples: int | None = None
@@ -55,7 +51,6 @@ class Options:
     shrink: bool = True
     only: Collection[str] | None = None
     compile_ahead: bool = True
-    patience: float = 30.0
 
 
 def is_short(examples: int | None) -> bool:
@@ -225,8 +220,7 @@ class _Search:
         """Each stage for every variant before the next stage, since the early ones are cheaper."""
         labels = {sampler: f"variant {self.names[sampler]}: " * (len(self.main) > 1) for sampler in main}
         sweeps = [Sweep(self.op, self.pools[s], self.run_planned, self.report, labels[s]) for s in main]
-        large_sizes = functools.partial(Sweep.large_sizes, seconds=self.options.patience)
-        for stage in (Sweep.small_sizes, Sweep.extreme_values, large_sizes, Sweep.far_ends):
+        for stage in (Sweep.small_sizes, Sweep.extreme_values, Sweep.large_sizes, Sweep.far_ends):
             for sweep in sweeps:
                 stage(sweep)
         self.is_swept = True

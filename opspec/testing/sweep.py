@@ -21,7 +21,8 @@ from opspec.testing.values import LARGE_LEVELS, can_be_large, can_be_nonfinite
 # Runs a case. A failure ends the search, unless the last argument allows the call to be refused.
 Run = Callable[[Specialisation, Case, bool], Outcome]
 
-_OPTIONAL_SECONDS = 0.5  # the most that a case is expected to take, where the declaration does not call for it
+_REQUIRED_SECONDS = 30.0  # the most that a case is expected to take, where the declaration calls for it
+_OPTIONAL_SECONDS = 0.5  # and where it does not
 _GROWTH = 4
 _NONFINITE_LEVELS = (0, 1, 2, 3, 4, 15, 16, 17)
 _MOST_REPEATS = 3
@@ -96,15 +97,14 @@ class Sweep:
                 for level in _NONFINITE_LEVELS:
                     self.attempt(at, sizes, data="nonfinite", seed=level)
 
-    def large_sizes(self, seconds: float) -> None:
-        """`seconds` is the most that one case is expected to take."""
+    def large_sizes(self) -> None:
         # Where the second specialisation is as light as the first, it has the options off, and takes a share.
         twins = [at for at in self.pool[1:2] if at.sizes.op.switches and at.static_sizes == self.pool[0].static_sizes]
         for at, goals in (*((at, regimes.examples) for at in twins), *((at, regimes.large) for at in self.pool)):
             climbs: dict[object, _Climb] = {}
             for goal in _pruned(self.new(goals(at.sizes))) if not at.is_empty else ():
                 climb = climbs.setdefault((goal.axis, *goal.base.values()), _Climb())
-                if not self.reach(at, goal, climb, seconds) and goal.reason:
+                if not self.reach(at, goal, climb) and goal.reason:
                     got = f"stopped at {climb.sizes[-1]}" if climb.sizes else "did not start"
                     self.report.leave_unchecked(
                         (self.label, goal.axis),
@@ -114,10 +114,10 @@ class Sweep:
                 if climb.top is not None and climb.seconds[-1] < _OPTIONAL_SECONDS / 2:
                     self.repeat(at, climb.top)
 
-    def reach(self, at: Specialisation, goal: Goal, climb: _Climb, seconds: float) -> bool:
+    def reach(self, at: Specialisation, goal: Goal, climb: _Climb) -> bool:
         """Go up to the goal in steps, each only if those before it show that it will be quick enough."""
         space, axis, target = at.sizes, goal.axis, goal.sizes[goal.axis]
-        limit, drawn = seconds if goal.reason else _OPTIONAL_SECONDS, space.ranges[axis].values[-1]
+        limit, drawn = _REQUIRED_SECONDS if goal.reason else _OPTIONAL_SECONDS, space.ranges[axis].values[-1]
         start = max([min(drawn, 256), goal.base[axis], *climb.sizes[-1:]])
         steps = [target // _GROWTH**k for k in range(20, 0, -1) if target // _GROWTH**k > 1.5 * start]
         for size in (*steps, target):
