@@ -1,6 +1,5 @@
 """Run the Mamba-2 layers of a model from Hugging Face's transformers on opspec's kernels."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -76,12 +75,21 @@ def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
 
 
+class _WithBackbone:
+    """Stands in for a head, with another backbone. Dynamo cannot trace `copy.copy` in torch 2.11."""
+
+    def __init__(self, head: Any, backbone: Callable[..., Any]) -> None:
+        self._head, self.backbone = head, backbone
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
 def _head_forward(head: Any, *args: Any, **keywords: Any) -> Any:
     """An older Mamba2ForCausalLM drops the keywords that mark packed documents, so hand them to its backbone."""
-    if marks := {name: keywords[name] for name in _PACKING_KEYWORDS if name in keywords}:
-        head = copy.copy(head)
-        vars(head)["backbone"] = functools.partial(head.backbone, **marks)
-    return type(head).forward(head, *args, **keywords)
+    marks = {name: keywords[name] for name in _PACKING_KEYWORDS if name in keywords}
+    marked = _WithBackbone(head, functools.partial(head.backbone, **marks)) if marks else head
+    return type(head).forward(marked, *args, **keywords)
 
 
 def _mark_documents(
