@@ -10,7 +10,7 @@ from opspec.codegen.lowering.choices import Choices, facts, format_of, is_set
 from opspec.codegen.lowering.plan import LIST_CAPACITY, Plan
 from opspec.spec.declaration import Declaration
 from opspec.spec.domains import Indices, Offsets
-from opspec.spec.expr import Node, Size, conjuncts, evaluate, show, substitute, walk, where
+from opspec.spec.expr import Node, Size, Symbol, conjuncts, evaluate, show, substitute, where
 from opspec.spec.symbols import Dim
 from opspec.testing.solver import Solver, holds, names
 
@@ -24,14 +24,23 @@ _DIVISIONS_AND_COMPARISONS = ("ceil_div", "//", "%", "<", "<=", ">", ">=", "==",
 
 def edges(dim: Dim, expressions: Iterable[Size]) -> set[int]:
     """The Dim's stated edges, and the numbers that it is divided by or compared with."""
-    found = set(dim.edges)
-    for node in (part for size in expressions for part in walk(size)):
-        if isinstance(node, Node) and node.op in _DIVISIONS_AND_COMPARISONS:
-            for number, other in (node.args, node.args[::-1]):
-                if isinstance(number, int) and dim.name in names(other):
-                    product = other.args if isinstance(other, Node) and other.op == "*" else ()
-                    factors = [factor for factor in product if isinstance(factor, int)]
-                    found.add(number // max(1, math.prod(factors)))
+    found, roots, visited = set(dim.edges), list(expressions), dict[int, bool]()
+
+    def visit(size: Size) -> bool:
+        """Whether it mentions the Dim."""
+        if not isinstance(size, Node):
+            return isinstance(size, Symbol) and size.name == dim.name
+        if id(size) not in visited:
+            visited[id(size)] = sum(map(visit, size.args)) > 0
+            if visited[id(size)] and size.op in _DIVISIONS_AND_COMPARISONS:
+                for number, other in (size.args, size.args[::-1]):
+                    if isinstance(number, int):
+                        product = other.args if isinstance(other, Node) and other.op == "*" else ()
+                        found.add(number // max(1, math.prod(factor for factor in product if isinstance(factor, int))))
+        return visited[id(size)]
+
+    for root in roots:
+        visit(root)
     return {edge for edge in found if 1 < edge <= _LARGEST}
 
 

@@ -1,23 +1,27 @@
 """Choose a few specialisations that differ as much as they can, so that many cases share each compile."""
 
+import functools
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from opspec.codegen.architecture import capability, shared_limit
 from opspec.codegen.lowering.choices import Choice, allowed_formats, example_size, facts, is_set
 from opspec.codegen.lowering.plan import Plan
 from opspec.codegen.lowering.specialisation import specialise
 from opspec.spec.declaration import Declaration
-from opspec.spec.expr import Node, Size, conjuncts, substitute, symbols
+from opspec.spec.expr import Node, Size, conjuncts, show, substitute, symbols
 from opspec.spec.kernels import Variant
 from opspec.spec.symbols import Dim
 from opspec.testing.sizes import MOST_WORK, Range, Sizes, edges
+from opspec.testing.solver import names
 
 Narrowed: TypeAlias = Mapping[str, Sequence[Choice]]
+Facts: TypeAlias = Mapping[str, int]
+_Result = TypeVar("_Result")
 
 _ATTEMPTS = 300
 _SMALL, _LARGEST = 3, 2**62
@@ -43,6 +47,18 @@ def _static_parts(op: Declaration, expressions: Iterable[Size]) -> list[Size]:
 
     roots = list(expressions)
     return [*(size for size in roots if visit(size) == {True}), *found.values()]
+
+
+def _remembered(expressions: Sequence[Size], work: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:
+    """`work`, done once for each set of values of the symbols in `expressions`, which are all that it depends on."""
+    mentioned = sorted({symbol.name for symbol in symbols(*expressions)})
+    once = functools.cache(lambda *items: work(dict(items)))
+    return lambda known: once(*[(name, known[name]) for name in mentioned if name in known])
+
+
+def _edges_given(dim: Dim, expressions: Sequence[Size]) -> Callable[[Facts], set[int]]:
+    own = [size for size in expressions if dim.name in names(size)]
+    return _remembered(own, lambda known: edges(dim, (substitute(size, known) for size in own)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +96,16 @@ class Sampler:
         self.tried, self.taken = Counter[object](), 0
         self._hardware = {"ARCH": capability(arch), "SHARED_LIMIT": shared_limit(arch)}
         choosing = [condition for other in op.variants for condition in (other.when, other.prefer)]
-        self._choosing, self._own = _static_parts(op, choosing), _static_parts(op, variant.expressions())
+        self._static, self._params = [name for name, dim in op.dims.items() if dim.static], [*op.params_of(variant)]
+        self._compared, self._tiles = (
+            {name: _edges_given(op.dims[name], parts) for name in self._static}
+            for parts in (_static_parts(op, choosing), _static_parts(op, variant.expressions()))
+        )
         self._condition: Size = variant.when
         for condition, _ in (*op.requires, *op.requires_arch):
             self._condition = self._condition & condition
+        self._condition_given = _remembered([self._condition], functools.partial(substitute, self._condition))
+        self._ranges: dict[object, Range] = {}
 
     @property
     def is_ruled_out(self) -> bool:
@@ -95,7 +117,7 @@ class Sampler:
 
     def planned(self) -> list[Specialisation]:
         """Static Dims small, with every option on and off; then as in the example, large, and each at 1 and at 0."""
-        op, static = self.op, [name for name, dim in self.op.dims.items() if dim.static]
+        op, static = self.op, self._static
         on, off, small = (
             dict.fromkeys(op.switches, True),
             dict.fromkeys(op.switches, False),
@@ -150,7 +172,7 @@ class Sampler:
         return Specialisation(plan, sm_count, sizes, self.gradient)
 
     def _remaining(self, choices: Mapping[str, Choice]) -> Size:
-        return substitute(self._condition, facts(self.op, choices) | self._hardware)
+        return self._condition_given(facts(self.op, choices) | self._hardware)
 
     def _is_open(self, choices: Mapping[str, Choice]) -> bool:
         remaining = self._remaining(choices)
@@ -159,8 +181,7 @@ class Sampler:
     def _choices(self, wishes: Mapping[str, int]) -> dict[str, Choice] | None:
         """Make one choice after another, each among those that the conditions still allow."""
         op, chosen = self.op, dict[str, Choice]()
-        static = [name for name, dim in op.dims.items() if dim.static]
-        params = list(op.params_of(self.variant))
+        static, params = self._static, self._params
         last = [*static, *params]
         self.rng.shuffle(last)
         last.sort(key=lambda name: name != next(iter(wishes), None))
@@ -199,10 +220,15 @@ class Sampler:
         if name in self.narrowed:
             return self.narrowed[name]
         known = facts(op, chosen) | self._hardware
-        tiles = edges(op.dims[name], (substitute(size, known) for size in self._own))
-        span = Range(op.dims[name], tiles, conjuncts(self._remaining(chosen)))
+        span = self._range(name, self._tiles[name](known), self._remaining(chosen))
         few = self.rng.sample(span.positive, min(len(span.positive), 3))
         dim, top = op.dims[name], max(span.values, default=0)
-        compared = (tile for tile in edges(dim, (substitute(c, known) for c in self._choosing)) if tile >= top)
+        compared = (tile for tile in self._compared[name](known) if tile >= top)
         past = [size for tile in compared if not dim.objection(size := tile + dim.multiple_of)]
         return [*span.edges, *span.values[:4], *few, example_size(op, name), *past]
+
+    def _range(self, name: str, tiles: set[int], condition: Size) -> Range:
+        own = [part for part in conjuncts(condition) if names(part) == {name}]
+        if (key := (name, frozenset(tiles), *map(show, own))) not in self._ranges:
+            self._ranges[key] = Range(self.op.dims[name], tiles, own)
+        return self._ranges[key]
