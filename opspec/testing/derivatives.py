@@ -260,17 +260,21 @@ class _Gradient:
     def _truncation(self, direction: np.ndarray, rate: _Rate, blur: float) -> float:
         """What the step's length costs: doubling a short step changes the rate by 3 times that.
 
-        A step can also span a whole bend, as that of `x / sqrt(x**2 + eps)` at 0. Then it is cut until it settles.
+        A step can also span a whole bend, as that of `x / sqrt(x**2 + eps)` at 0. Then it is cut until it settles,
+        and a kink that the long step had flattened counts in full.
         """
 
-        def rate_at(length: float) -> float:
-            return self._rate(length * direction, self.point, self.derivatives.centre).value / length
+        def rate_at(length: float) -> tuple[float, float]:
+            found = self._rate(length * direction, self.point, self.derivatives.centre)
+            return found.value / length, found.bend / length
 
-        length, value = 1.0, rate.value
-        while (drift := abs(rate_at(2 * length) - value)) > max(abs(value) / 8, 8 * blur / length) and length > _STEP:
+        length, value, bend = 1.0, rate.value, rate.bend
+        while (drift := abs(rate_at(2 * length)[0] - value)) > max(
+            abs(value) / 8, 8 * blur / length
+        ) and length > _STEP:
             length /= 16
-            value = rate_at(length)
-        return float(np.nan_to_num(abs(value - rate.value) + drift))
+            value, bend = rate_at(length)
+        return float(np.nan_to_num(abs(value - rate.value) + drift + max(bend - rate.bend, 0)))
 
     def _jitter(self, direction: np.ndarray, rate: _Rate) -> float:
         """How much the rate differs nearby. That is large near a kink, where a kernel may be on the other side."""

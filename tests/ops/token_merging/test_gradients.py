@@ -3,6 +3,8 @@
 import pytest
 
 from opspec import ops
+from opspec.ops.token_merging.masses import token_saliency
+from opspec.testing import Case, replay
 
 torch = pytest.importorskip("torch")
 
@@ -161,3 +163,11 @@ def test_the_entropys_backward_stores_no_square_array():
     before = torch.cuda.memory_allocated()
     (found,) = gradients(ops.attention_entropy, [x], torch.ones(1, tokens, device="cuda"))
     assert found.isfinite().all() and torch.cuda.max_memory_allocated() - before < tokens**2 / 32
+
+
+def test_the_fuzzer_accepts_the_saliencys_gradient_where_all_entropies_tie():
+    # A kink, whose one side bends over within a step of the differences.
+    case = Case("portable", {"lengths": True, "LENGTH": "i64"}, {"B": 1, "N": 399}, "zeros", 185, gradient=("entropy",))
+    arguments = case.arguments(token_saliency)
+    assert not arguments["entropy"][0, : arguments["lengths"][0]].any()
+    replay(token_saliency, case, backend="sim", arch="sm_90a")
