@@ -138,7 +138,8 @@ class _Builder:
         omit, other_form = rng.random(2) < 0.5
         shape = self.shape(tensor, omit=omit and self.may_omit(tensor))
         if self.case.far and math.prod(shape) > _MOST_FILLED:
-            return _sparse(shape, format)
+            unit = max(1, self.alignments.get(name, 1) // format.size) if tensor.strided else 1
+            return _sparse((*shape[:-1], shape[-1] + -shape[-1] % unit), format)[..., : shape[-1]]
         data = self.case.data
         if data in ("large", "nonfinite") and self.case.seed >= LARGE_LEVELS and rng.random() < 0.5:
             data = "unit"  # with later seeds, only some of the arrays are extreme

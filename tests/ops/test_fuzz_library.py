@@ -2,7 +2,7 @@
 
 import pytest
 
-from opspec.ops import selective_scan, ssd_scan
+from opspec.ops import causal_conv1d_step, selective_scan, ssd_scan
 from opspec.spec.expr import evaluate
 from opspec.testing import fuzz, regimes
 from opspec.testing.fuzz_target import FuzzTarget
@@ -46,3 +46,11 @@ def test_a_full_run_cuts_each_split_scan_into_three_parts_or_more(op):
 @pytest.mark.parametrize("arch", [None, "sm_75"])
 def test_the_gpu_matches_the_reference_and_the_simulator(op, arch):
     fuzz(op, examples=24, backend="both", arch=arch)
+
+
+def test_the_search_for_overflow_pads_the_rows_that_a_variant_needs_aligned():
+    narrowed = {"STATE": ["f16"], "T": ["f32"], "slots": [True], "KEPT": [3], "WIDTH": [3]}
+    report = search(
+        causal_conv1d_step, Options(FuzzTarget("sim", "sm_90a"), 32, narrowed=narrowed, only=["vectorised"])
+    )
+    assert report.passes(strict=True), report.notes

@@ -17,7 +17,7 @@ STATE_DIM = Dim("STATE_DIM", static=True, min=1, max=256, edges=(64, 128), fuzz_
 CAPACITY = Dim("CAPACITY", static=True, min=1, max=HALF_WARP)
 TOKENS = Dim("TOKENS", fuzz_max=12)
 BOUNDS = Dim("BOUNDS", min=1, fuzz_max=4)
-BATCH = Dim("BATCH", fuzz_max=3)
+BATCH = Dim("BATCH", max=2**31 - 1, fuzz_max=3)
 PACKED = given("cu_seqlens")
 STEPPED = where(PACKED, BOUNDS - 1, TOKENS)  # the sequences of a step, and of a flush
 FLUSHED = where(given("slots"), BATCH, SLOTS)

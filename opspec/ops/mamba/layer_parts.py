@@ -22,10 +22,10 @@ def silu_slope(z: np.ndarray) -> np.ndarray:
     return np.asarray(sigmoid(z) * (1 + z * sigmoid(-z)))
 
 
-def all_aligned(*arrays: str, optional: tuple[str, ...] = ()) -> Size:
+def all_aligned(first: str, *others: str, optional: tuple[str, ...] = ()) -> Size:
     """The condition that these arrays, and those optional ones that are given, can move 16 bytes at a time."""
-    condition: Size = True
-    for name in arrays:
+    condition = aligned(first, 16)
+    for name in others:
         condition &= aligned(name, 16)
     for name in optional:
         condition &= ~given(name) | aligned(name, 16)
