@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,7 +130,8 @@ def measure(name: Name, winners: autotuning.Winners, known: Known) -> dict[str, 
 
 def row_of(case: Case, known: Known) -> dict[str, Any]:
     contest, peers, known = _ready(case, known)
-    clock = {"device": timing.device_times, "host": timing.host_times, "wall": timing.wall_times}[case.clock]
+    host_times = partial(timing.host_times, calls=timing.HOST_CALLS // contest.calls)
+    clock = {"device": timing.device_times, "host": host_times, "wall": timing.wall_times}[case.clock]
     times = clock({"opspec": contest.ours, **peers, **contest.yardsticks})
     times = {name: taken / contest.calls for name, taken in times.items()}
     return {

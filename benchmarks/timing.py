@@ -12,6 +12,8 @@ from opspec.runtime.gpu import device
 from opspec.runtime.tuner.clock import Clock
 from opspec.testing.limits import measure_limits
 
+HOST_CALLS = 200  # of an op, in one sample of its host time
+
 
 @functools.cache
 def clock() -> Clock:
@@ -45,7 +47,7 @@ def peak_memory(function: Callable[[], object]) -> int:
 
 
 def host_times(
-    functions: Mapping[str, Callable[[], object]], calls: int = 200, rounds: int = 40, seconds: float = 0.2
+    functions: Mapping[str, Callable[[], object]], calls: int = HOST_CALLS, rounds: int = 40, seconds: float = 0.2
 ) -> dict[str, float]:
     """The median microseconds that a call keeps the host. The functions take turns, so that drift touches all alike."""
     samples: dict[str, list[float]] = {name: [] for name in functions}
