@@ -30,6 +30,7 @@ ALL_SLICES = SEQUENCES * HEADS * SLICES
 MEAN_LENGTH = where(PACKED, LENGTH // maximum(SEQUENCES, 1), LENGTH)
 WIDTH = ceil_div(STATE_DIM, 64) * 64
 ALIGNED = rows_aligned("y")
+_SHARED_SCORES = T.among(f32)  # its matmuls cost six times as much, so C Bᵀ is worth a kernel of its own
 
 # The Hopper kernel's times in cycles, fitted on an H100, by the heads in a block. A block with more heads takes longer
 # over a chunk of 64 tokens, but less for each head.
@@ -95,17 +96,23 @@ def _mma_kernel(role: dict[str, Size]) -> Kernel:
         grid=ALL_SLICES * role["PARTS"],
         block=2 * CHANNELS,
         shared="Stages",
-        define=role | {"WIDTH": width, "CHANNELS": CHANNELS, "ALIGNED": ALIGNED},
+        min_blocks=where(STATE_DIM > 128, 2, 3),
+        define=role | {"WIDTH": width, "CHANNELS": CHANNELS, "ALIGNED": ALIGNED, "SHARED_SCORES": _SHARED_SCORES},
     )
+
+
+def _with_scores(scan: Variant) -> Variant:
+    grid = where(_SHARED_SCORES, ceil_div(BATCH * ceil_div(LENGTH, 16) * GROUPS, 4), 0)
+    kernel = Kernel("mamba/ssd/scores.cu.j2", grid=grid, block=128, define={"ALIGNED": ALIGNED})
+    scratch = {**scan.scratch, "scores": Tensor(f32, where(_SHARED_SCORES, BATCH, 0), LENGTH, GROUPS, 16)}
+    return dataclasses.replace(scan, kernels=[kernel, *scan.kernels], scratch=scratch)
 
 
 def _mma_variants() -> list[Variant]:
     when = (STATE_DIM <= 256) & ((ARCH >= 80) | T.among(f16))
     parts = _parts(ALL_SLICES, 3 * SM_COUNT)
-    return [
-        _split("mma_split", _mma_kernel, _mma_kernel, _Cut(parts), when=when, prefer=parts >= 3),
-        _whole("mma", _mma_kernel, when=when),
-    ]
+    split = _split("mma_split", _mma_kernel, _mma_kernel, _Cut(parts), when=when, prefer=parts >= 3)
+    return [_with_scores(split), _with_scores(_whole("mma", _mma_kernel, when=when))]
 
 
 def _blocks(heads: int) -> Size:

@@ -58,6 +58,15 @@ def test_other_sizes_and_dtypes_match_a_plain_loop(variant, dtype, sizes):
     assert_close(run(a, variant), ssd_scan.reference(**a), dtype)
 
 
+@pytest.mark.parametrize("variant", ["mma", "mma_split"])
+def test_f32_sequences_that_start_anywhere_share_their_groups_scores_but_no_nan(variant):
+    a = arguments([3, 18, 43], np.float32, heads=4, groups=2, p=8, n=24)
+    y, states = ssd_scan.reference(**a)
+    a["B"][:, :3] = np.nan
+    result, final = run(a, variant)
+    assert_close((result[:, 3:], final[1:]), (y[:, 3:], states[1:]), np.float32)
+
+
 def test_a_summary_may_take_more_chunks_than_there_are_stages():
     a = arguments([1600])
     assert_close(run(a, "hopper_split"), ssd_scan.reference(**a), bfloat16)
