@@ -98,7 +98,8 @@ def _tiling(chunk: int, most_width: int, band: int) -> _Tiling:
 def _largest_tiling_that_fits() -> _Tiling:
     best = _tiling(32, 64, 32)
     for larger in (_tiling(64, 64, 32), _tiling(64, 128, 32), _tiling(128, 128, 32)):
-        fits = larger.gradients_bytes <= SHARED_LIMIT
+        # In f32, the sums of a wider pass would not fit in the registers.
+        fits = (larger.gradients_bytes <= SHARED_LIMIT) & (~T.among(f32) | (larger.width <= 64))
         best = _Tiling(where(fits, larger.chunk, best.chunk), where(fits, larger.width, best.width), 32)
     return best
 
