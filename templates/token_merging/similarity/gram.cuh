@@ -46,6 +46,7 @@ struct TriangleScheduler {
   static constexpr uint32_t BAND = 8;
   uint32_t matrices, tokens, sequences;
   Lengths lengths;  // of each sequence; the matrices are one or more layers of them
+  uint32_t layers = 1;  // 1 keeps the matrices in order; with all of them, a padded sequence's layers go together
 
   static __forceinline__ uint32_t tiles_before(uint32_t panel) { return WIDE ? panel * panel : panel * (panel + 1) / 2; }
 
@@ -77,20 +78,21 @@ struct TriangleScheduler {
   }
 
   template <class Visit> __forceinline__ void operator()(Visit visit) const {
-    // Numbering only the real turns balances persistent blocks. It has each look at every matrix, which tiny ones don't repay.
+    // Numbering only the real turns balances persistent blocks. It has each look at every length, which tiny ones don't repay.
     const uint32_t count = turns(tokens);
     const bool compact = PADDED && WGMMA && count >= 8;
-    uint32_t matrix = 0, before = 0, second = 0;
+    uint32_t first = 0, before = 0, second = 0;
     for (uint32_t item = blockIdx.x; item < matrices * count; item += second ? 0 : gridDim.x) {
+      uint32_t matrix = item / count, place = item - matrix * count;
       if (compact) {
-        for (uint32_t own; item - before >= (own = turns(lengths[matrix % sequences])); before += own)
-          if (++matrix == matrices) return;
-      } else {
-        matrix = item / count, before = matrix * count;
+        uint32_t own;
+        for (; item - before >= layers * (own = turns(lengths[first % sequences])); before += layers * own)
+          if (++first * layers == matrices) return;
+        matrix = first + (layers > 1 ? (item - before) / own * sequences : 0), place = layers > 1 ? (item - before) % own : item - before;
       }
       const uint32_t length = lengths[matrix % sequences];
-      if (PADDED && item - before >= turns(length)) continue;
-      const GramTile tile = tile_at(matrix, length, item - before, second);
+      if (PADDED && place >= turns(length)) continue;
+      const GramTile tile = tile_at(matrix, length, place, second);
       second = tile.corner && !second && tile.sweep + 1 < int(corners(length));
       visit(tile);
     }

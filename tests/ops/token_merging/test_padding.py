@@ -53,6 +53,16 @@ def test_what_the_padding_holds_changes_no_bit_of_the_similarities(dtype):
         assert zeros.tobytes() == nans.tobytes()
 
 
+def test_each_layer_of_a_long_padded_sequence_gets_its_own_tiles(monkeypatch):
+    monkeypatch.setenv("OPSPEC_BACKEND", "sim")
+    x, lengths = (
+        np.random.default_rng(0).normal(scale=0.5, size=(3, 3, 400, 8)).astype(bf16.numpy),
+        np.array([140, 0, 9]),
+    )
+    entropy = ops.attention_entropy.specialize(variant="wgmma_symmetric")(x, lengths=lengths)
+    np.testing.assert_allclose(entropy, ops.attention_entropy.reference(x, lengths=lengths), atol=1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("batch", "tokens"), [(32, 197), (3, 1100), (40, 2048)])
