@@ -36,7 +36,7 @@ def _portable_scan(**a: Any) -> list[torch.Tensor]:
     return [_Portable.apply(*(a[name] for name in ("x", "dt", "A", "B", "C", "D", "dt_bias")))]
 
 
-def _mamba_scan(a: dict[str, Any]) -> Callable[..., Any]:
+def mamba_scan(a: dict[str, Any]) -> Callable[..., Any]:
     """Its backward knows packed sequences only by seq_idx."""
     scan = imported("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
     marks = None if a["cu_seqlens"] is None else torch.repeat_interleave(a["cu_seqlens"].diff()).int()[None]
@@ -47,7 +47,7 @@ def _mamba_scan(a: dict[str, Any]) -> Callable[..., Any]:
 def tuning(p: int, n: int, dtype: torch.dtype) -> tuple[Timed]:
     def tune() -> None:
         a = arguments(4, 4096, LAYER // p, p, n, dtype=dtype)
-        gradients(_mamba_scan(a), a, torch.randn_like(a["x"]))
+        gradients(mamba_scan(a), a, torch.randn_like(a["x"]))
 
     return (tune,)
 
@@ -67,13 +67,13 @@ def _contest(*sizes: int, portable: bool = False, **options: Any) -> Contest:
 
     def check_peer(theirs: Timed) -> None:
         judge_peer("mamba_ssm", *(gradient_errors(run(), expected()) for run in (theirs, ours)), facts)
-        facts["mamba_ssm's memory"] = peak_memory(partial(gradients, _mamba_scan(a), a, grad_y))
+        facts["mamba_ssm's memory"] = peak_memory(partial(gradients, mamba_scan(a), a, grad_y))
 
     inputs = sum(array.nbytes for array in a.values() if isinstance(array, torch.Tensor))
     return Contest(
         ours=ours,
         check=check,
-        peers={"mamba_ssm": Peer(lambda: replayed(partial(gradients, _mamba_scan(a), a, grad_y)), check_peer)},
+        peers={"mamba_ssm": Peer(lambda: replayed(partial(gradients, mamba_scan(a), a, grad_y)), check_peer)},
         bytes_moved=3 * inputs + 2 * x.nbytes,  # each pass reads the inputs; then their gradients, y and its gradient
         flops=14 * x.numel() * a["B"].shape[3] * matmul_cost(x.dtype),
         facts=facts,
