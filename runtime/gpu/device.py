@@ -162,12 +162,10 @@ class Device:
             try:
                 allocation = Allocation(int(driver.call(*request)))
             except DeviceError:  # the room may be on its way back
-                lifetimes.finish_background()
+                lifetimes.free_now()
                 allocation = Allocation(int(driver.call(*request)))
         free = functools.partial(self._free, allocation.address, stream, os.getpid())
-        weakref.finalize(
-            allocation, functools.partial(lifetimes.background().put, free) if in_background else free
-        ).atexit = False
+        weakref.finalize(allocation, lifetimes.freeing_later(size, free) if in_background else free).atexit = False
         return allocation
 
     def _free(self, address: int, stream: int | None, process: int) -> None:

@@ -11,28 +11,42 @@ from typing import Any
 from opspec.runtime.gpu import driver
 
 _MOVE, _NO_DESTRUCTOR_SYNC, _CAPTURE_ACTIVE = 1, 1, 1
+_MOST_HELD, _MOST_HELD_BYTES = 1024, 2**28
 _kept_for_graphs: dict[int, tuple[Any, object]] = {}  # a semaphore that is posted when its graph is gone; its memory
 
 
 @functools.cache
-def background() -> "queue.SimpleQueue[Callable[[], object] | None]":
-    """Functions that are put here run in another thread. Freeing device memory waits for all work on the GPU."""
-    tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # finalizers may put, unlike most
+def _dropped() -> "queue.SimpleQueue[tuple[int, Callable[[], object]] | None]":
+    """Sizes, each with the function that frees its memory. A thread calls those once enough has come together."""
+    dropped: queue.SimpleQueue[Any] = queue.SimpleQueue()  # finalizers may put, unlike with most queues
 
     def work() -> None:
-        while task := tasks.get():
-            task()
+        held: list[tuple[int, Callable[[], object]]] = []
+        while item := dropped.get():
+            held.append(item)
+            if len(held) >= _MOST_HELD or sum(size for size, _ in held) >= _MOST_HELD_BYTES:
+                for _, free in held:
+                    free()
+                held.clear()
 
     thread = threading.Thread(target=work, name="opspec-free", daemon=True)
     thread.start()
     atexit.register(thread.join)
-    atexit.register(tasks.put, None)
-    return tasks
+    atexit.register(dropped.put, None)
+    return dropped
 
 
-def finish_background() -> None:
+def freeing_later(size: int, free: Callable[[], object]) -> Callable[[], None]:
+    """A finalizer that leaves `free` to another thread, and to a later batch.
+
+    `cuMemFree` waits for all work on the GPU, and meanwhile holds up the launches of every thread.
+    """
+    return functools.partial(_dropped().put, (size, free))
+
+
+def free_now() -> None:
     done = threading.Event()
-    background().put(done.set)
+    freeing_later(_MOST_HELD_BYTES, done.set)()
     done.wait()
 
 

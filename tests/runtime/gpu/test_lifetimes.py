@@ -1,6 +1,7 @@
 """Memory that the GPU may still use is never handed out again, and memory that is gone is never touched."""
 
 import gc
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -94,10 +95,12 @@ def test_dropping_a_dlpack_result_does_not_wait_for_other_kernels(torch):
     x, side = torch.ones(SIZE, device="cuda"), torch.cuda.Stream()
     foreign = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
     result, _ = axpy(foreign, foreign), axpy(x, x)
+    lifetimes.free_now()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(4 * A_WHILE)
     del result
+    time.sleep(0.02)  # time for another thread to start freeing it
     axpy(x, x)
     assert not side.query()
     torch.cuda.synchronize()
