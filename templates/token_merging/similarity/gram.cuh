@@ -83,16 +83,16 @@ struct TriangleScheduler {
     const bool compact = PADDED && WGMMA && count >= 8;
     uint32_t first = 0, before = 0, second = 0;
     for (uint32_t item = blockIdx.x; item < matrices * count; item += second ? 0 : gridDim.x) {
-      uint32_t matrix = item / count, place = item - matrix * count;
       if (compact) {
-        uint32_t own;
-        for (; item - before >= layers * (own = turns(lengths[first % sequences])); before += layers * own)
+        for (uint32_t own; item - before >= (own = layers * turns(lengths[first % sequences])); before += own)
           if (++first * layers == matrices) return;
-        matrix = first + (layers > 1 ? (item - before) / own * sequences : 0), place = layers > 1 ? (item - before) % own : item - before;
+      } else {
+        first = item / count, before = first * count;
       }
-      const uint32_t length = lengths[matrix % sequences];
+      const uint32_t length = lengths[first % sequences], layer = compact && layers > 1 ? (item - before) / turns(length) : 0;
+      const uint32_t place = item - before - layer * turns(length);
       if (PADDED && place >= turns(length)) continue;
-      const GramTile tile = tile_at(matrix, length, place, second);
+      const GramTile tile = tile_at(first + layer * sequences, length, place, second);
       second = tile.corner && !second && tile.sweep + 1 < int(corners(length));
       visit(tile);
     }

@@ -116,24 +116,30 @@ struct MirrorWriter {
 };
 
 // Zeroes the squares that are all padding, which no MirrorWriter sends. The warps of all blocks' groups take the rows of
-// all matrices in turn. They do it between their tiles, so that the stores drain during the matmuls.
+// all matrices in turn. Each call of advance() zeroes one, so these stores too can be spread over the matmuls.
 struct PaddingWriter {
   static constexpr uint32_t WARPS = 2 * GROUP_THREADS / 32;
   T* out;
   Lengths lengths;
-  uint32_t row = blockIdx.x * WARPS + threadIdx.x / 32;
+  uint32_t rows, row = blockIdx.x * WARPS + threadIdx.x / 32;
 
-  // Zeroes this warp's rows of the first so many matrices, if it has not yet.
-  __forceinline__ void complete(uint32_t matrices) {
+  __forceinline__ void finish() {
+#pragma unroll 1
+    while (PADDED && row < rows) advance();
+  }
+
+  __forceinline__ void advance() {
+    if (!PADDED || row >= rows) return;
     const uint32_t tokens = lengths.most, lane = threadIdx.x % 32;
-    for (; PADDED && row < matrices * tokens; row += gridDim.x * WARPS) {
-      const uint32_t sent = (lengths[row / tokens] + SIDE - 1) / SIDE * SIDE, first = row % tokens < sent ? sent : 0;
-      T* target = out + int64_t(row) * tokens;
-      if (tokens % PER_VECTOR == 0 && uintptr_t(out) % 16 == 0) {
-        for (uint32_t x = first + lane * PER_VECTOR; x < tokens; x += 32 * PER_VECTOR) Vector<T, PER_VECTOR>::zeros().store(target + x);
-      } else {
-        for (uint32_t x = first + lane; x < tokens; x += 32) target[x] = T(0.0f);
-      }
+    const uint32_t sent = (lengths[row / tokens] + SIDE - 1) / SIDE * SIDE, first = row % tokens < sent ? sent : 0;
+    T* target = out + int64_t(row) * tokens;
+    if (tokens % PER_VECTOR == 0 && uintptr_t(out) % 16 == 0) {
+#pragma unroll 1
+      for (uint32_t x = first + lane * PER_VECTOR; x < tokens; x += 32 * PER_VECTOR) Vector<T, PER_VECTOR>::zeros().store(target + x);
+    } else {
+#pragma unroll 1
+      for (uint32_t x = first + lane; x < tokens; x += 32) target[x] = T(0.0f);
     }
+    row += gridDim.x * WARPS;
   }
 };
