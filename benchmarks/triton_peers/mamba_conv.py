@@ -22,10 +22,16 @@ def _token(row, stride, t, length, inside):
 
 
 @triton.jit
-def _joined(seq_idx, t, length):
-    """Whether token t is in the sequence of the token before it."""
-    real = (t > 0) & (t < length)
-    return tl.load(seq_idx + t, real, 0) == tl.load(seq_idx + t - 1, real, 0)
+def _joined(seq_idx, start, t, length):
+    """Whether token t of the row at `start` is in the sequence of the token before it.
+
+    Whole rows ask too: Triton 3.6 pipelines a load wrongly if the loop only passes it on from variable to variable.
+    """
+    joined = t > 0
+    if seq_idx is not None:
+        real = joined & (t < length)
+        joined = tl.load(seq_idx + start + t, real, 0) == tl.load(seq_idx + start + t - 1, real, 0)
+    return joined
 
 
 @triton.jit
@@ -39,9 +45,8 @@ def _forward(
     x0, x1, x2 = (tl.zeros([CHANNELS], tl.float32),) * 3
     for t in tl.range(first - 3, first + TOKENS, num_stages=4):
         x3 = _token(x + start * stride + channels, stride, t, length, inside)
-        if seq_idx is not None:
-            kept = _joined(seq_idx + start, t, length).to(tl.float32)
-            x0, x1, x2 = kept * x0, kept * x1, kept * x2
+        kept = _joined(seq_idx, start, t, length).to(tl.float32)
+        x0, x1, x2 = kept * x0, kept * x1, kept * x2
         total = b + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
         tl.store(y + (start + t) * C + channels, total * tl.sigmoid(total), inside & (t >= first) & (t < length))
         x0, x1, x2 = x1, x2, x3
@@ -73,10 +78,9 @@ def _backward(
     for t in tl.range(first - 3, first + TOKENS + 3, num_stages=4):
         x3 = _token(x + start * stride + channels, stride, t, length, inside)
         g = _token(grad_y + start * C + channels, C, t, length, inside & (t >= first))
-        if seq_idx is not None:
-            joined = _joined(seq_idx + start, t, length)
-            x0, x1, x2 = tl.where(joined, x0, 0), tl.where(joined, x1, 0), tl.where(joined, x2, 0)
-            seen = tl.where(joined, seen + 1, 0)
+        joined = _joined(seq_idx, start, t, length)
+        x0, x1, x2 = tl.where(joined, x0, 0), tl.where(joined, x1, 0), tl.where(joined, x2, 0)
+        seen = tl.where(joined, seen + 1, 0)
         total = b + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
         gate = tl.sigmoid(total)
         g *= gate * (1 + total * (1 - gate))

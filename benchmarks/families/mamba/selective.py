@@ -164,7 +164,7 @@ def _head_step(
 
 
 CASES = [
-    _scan("headline", 4, 4096, 2048, 64, bar=Bar("peak", 0.40, 0.80)),
+    _scan("headline", 4, 4096, 2048, 64, bar=Bar("copy", 0.29, 0.58)),  # on an H100, 40% and 80% of the f32 peak
     _scan("extra", 1, 65536, 256, 64),
     _scan("small", 1, 512, 1536, 16, torch.bfloat16),
     _scan("ragged", 8, 197, 576, 16),
