@@ -113,8 +113,8 @@ class Device:
         return driver.call("cuDeviceGetAttribute", attribute, self.handle)
 
     def is_current(self) -> bool:
-        status, ordinal = driver.bindings().cuCtxGetDevice()
-        return not status and int(ordinal) == self.ordinal
+        """It asks for the context first, since compute-sanitizer counts a call that fails as an error."""
+        return bool(int(driver.call("cuCtxGetCurrent"))) and int(driver.call("cuCtxGetDevice")) == self.ordinal
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.is_current() else inside(self.context)
