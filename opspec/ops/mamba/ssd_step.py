@@ -85,16 +85,17 @@ def ssd_step(
     B, C = (v.repeat(x.shape[1] // v.shape[1], axis=1)[:, :, None] for v in (B, C))
     step = dt if dt_bias is None else dt + dt_bias.astype(np.float64)
     step = np.clip(np.logaddexp(0, step) if dt_softplus else step, *dt_limit)
+    rows = own = np.arange(len(x))
+    if slots is not None:
+        rows = np.flatnonzero((slots != pad_slot) & (slots >= 0) & (slots < len(state)))
+        own = slots[rows]
+    h = np.exp(step[rows] * A)[..., None, None] * state[own].astype(np.float64)
+    h += (step[rows, :, None] * x[rows])[..., None] * B[rows]
     y = np.zeros(x.shape)
-    for b, slot in enumerate(range(len(x)) if slots is None else slots):
-        if slots is not None and (slot == pad_slot or not 0 <= slot < len(state)):
-            continue
-        h = np.exp(step[b] * A)[:, None, None] * state[slot].astype(np.float64)
-        h += (step[b, :, None] * x[b])[..., None] * B[b]
-        state[slot], y[b] = h, (h * C[b]).sum(axis=-1)
-        if D is not None:
-            y[b] += (D if D.ndim == 2 else D[:, None]).astype(np.float64) * x[b]
-        if z is not None:
-            gate = z[b].astype(np.float64)
-            y[b] *= gate * np.exp(-np.logaddexp(0, -gate))
+    state[own], y[rows] = h, (h * C[rows]).sum(axis=-1)
+    if D is not None:
+        y[rows] += (D if D.ndim == 2 else D[:, None]).astype(np.float64) * x[rows]
+    if z is not None:
+        gate = z[rows].astype(np.float64)
+        y[rows] *= gate * np.exp(-np.logaddexp(0, -gate))
     return y
