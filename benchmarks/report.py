@@ -182,14 +182,12 @@ def _the_run(results: Results) -> str:
     facts = [
         f"Measured on {date} on one {card}, with {versions}.",
         f"A copy moved {limits['copy'] / 1e6:.2f} TB/s, reads plus writes. The tensor cores' peak was "
-        f"{limits['tensor'] / 1e6:.0f} TFLOP/s. {results.get('note', '')}".strip(),
-        f"The hand-written kernels in it are those of {_listed(map(_named, timed or ['no one else']))}. "
-        "Peers with no time are listed under each table.",
+        f"{limits['tensor'] / 1e6:.0f} TFLOP/s.",
+        f"The hand-written kernels in it are those of {_listed(map(_named, timed or ['no one else']))}."
+        + " Peers with no time are listed under each table." * any(row["absent"] for row in rows),
     ]
     for day, count in Counter(row["date"] for row in rows if "copy" in row).items():
         facts.append(f"{count} rows are from an earlier run on such a GPU, on {day}, and use its copy speed.")
-    for note, count in Counter(note for row in rows for note in row.get("notes", ())).items():
-        facts.append(f"In {count} of the {len(rows)} rows, {note}")
     return "\n".join(f"- {fact}" for fact in facts)
 
 
