@@ -25,23 +25,26 @@ def differentiable(runner: Runner, settings: Mapping[str, Any], operands: dict[s
     second = f"{op.name} can be differentiated once at most, so no second derivative can be taken."
 
     def forward(primals: dict[str, Any]) -> tuple[list[Any], Any]:
-        """Residuals can hold only arrays, so the names of the wanted inputs travel as a dict's keys."""
-        wanted = [name for name, value in primals.items() if any(map(_is_wanted, jax.tree.leaves(value)))]
-        values, saving = custom_vjp_primal_tree_values(primals), gradients.saving(op)
-        if not wanted or backward.obstacle(op, updated, wanted):
-            return _refusing(runner, settings, values, second), ({}, dict.fromkeys(wanted))
+        """Under jit, JAX traces this for each set of wanted inputs, but keeps only the last structure of the residuals.
+
+        So that is the same for all sets, and the set travels as the bits of an empty array's size.
+        """
+        bits = sum(any(map(_is_wanted, jax.tree.leaves(primals[name]))) << bit for bit, name in enumerate(types))
+        values, saving, marker = custom_vjp_primal_tree_values(primals), gradients.saving(op), jnp.zeros((0, bits))
+        if op.backward is None or backward.obstacle(op, updated, []):
+            return _refusing(runner, settings, values, second), ({}, marker)
         results = _refusing(backward.runner_of(runner, saving), settings, values, second)
         known = values | dict(zip(saving.outputs, results, strict=True))
-        kept = {name: known[name] for name in backward.form_for(op, wanted).inputs if name in known}
-        return results[: len(op.outputs)], (kept, dict.fromkeys(wanted))
+        return results[: len(op.outputs)], ({name: known[name] for name in op.backward.inputs if name in known}, marker)
 
     def reverse(residuals: Any, incoming: list[Any]) -> tuple[dict[str, Any]]:
-        kept, wanted = residuals
+        kept, marker = residuals
+        wanted = [name for bit, name in enumerate(types) if marker.shape[1] >> bit & 1]
         # JAX 0.7 wants one structure whatever is wanted, so the others are zeros, which it drops.
         zeros = jax.tree.map(lambda type: SymbolicZero(type.to_tangent_aval()), types)
         if not wanted or all(map(_is_missing, incoming)):
             return (zeros,)
-        if obstacle := backward.obstacle(op, updated, list(wanted)):
+        if obstacle := backward.obstacle(op, updated, wanted):
             raise Error(obstacle + _ADVICE)
         form = backward.form_for(op, wanted)
         for name, gradient in zip(op.outputs, incoming, strict=True):

@@ -148,7 +148,7 @@ def _keep(context: Any, link: _Link, known: tuple[Any, ...]) -> None:
         if isinstance(items := arrays[place], list | tuple):
             arrays[place] = None
             arrays += items
-    context.save_for_backward(*[a if a is None or isinstance(a, torch.Tensor) else torch.as_tensor(a) for a in arrays])
+    context.save_for_backward(*[a if a is None or isinstance(a, torch.Tensor) else _copied(a) for a in arrays])
     context.set_materialize_grads(False)
     context.constants = {  # the caller may change a list of numbers, or an array of no axes, before the backward pass
         name: copy.deepcopy(known[place]) if isinstance(known[place], _MUTABLE) else known[place]
@@ -158,6 +158,11 @@ def _keep(context: Any, link: _Link, known: tuple[Any, ...]) -> None:
         context.constants |= backward.implied_arguments(op, dict(zip(link.names, known, strict=True)))
     if len(op.outputs) > 1:
         context.layouts = [(result.shape, result.dtype) for result in known[len(op.inputs) :]]
+
+
+def _copied(array: Any) -> torch.Tensor:
+    """Autograd would not notice if another library's array changed before the backward pass."""
+    return torch.as_tensor(array).clone()
 
 
 def _run_backward(context: Any, link: _Link, present: Mapping[str, Any]) -> dict[str, Any]:

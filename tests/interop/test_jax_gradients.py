@@ -62,6 +62,14 @@ def test_a_gradient_has_its_inputs_dtype_and_unwanted_ones_are_not_computed():
     assert "2x5xf32" not in jax.jit(wave).lower(x, w).as_text()  # the saved array
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint], ids=["jit", "checkpoint"])
+def test_a_gradient_does_not_depend_on_which_were_taken_before(wrap):
+    x, w = normal((2, 7), 7)
+    for argument in (1, 0, 1, (0, 1), 0):
+        ours, theirs = (jax.grad(wrap(lambda x, w, f=f: f(x, w)[0].sum()), argument)(x, w) for f in (wave, formula))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, theirs)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
 @pytest.mark.parametrize("seed", [None, 7, "traced"])
 def test_the_backward_gets_the_forwards_draws(wrap, seed):

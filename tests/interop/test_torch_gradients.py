@@ -208,6 +208,14 @@ def test_meta_tensors_train_after_real_ones():
         assert torch.autograd.grad(dropout(x).sum(), x)[0].device == x.device
 
 
+def test_a_numpy_input_may_change_before_the_backward_pass():
+    x, w = torch.zeros(4, requires_grad=True), np.ones(4, "f4")
+    y, _ = wave(x, w)
+    w[:] = 100
+    y.sum().backward()
+    assert x.grad.tolist() == [1, 1, 1, 1]
+
+
 def test_out_beside_numpy_arrays_is_written_and_refuses_the_gradient():
     (w,), room = leaves("cpu", 4), np.zeros(4, "f4")
     assert (tallied_double(w, out=room) == 2 * w.detach().numpy()).all()
