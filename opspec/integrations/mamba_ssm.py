@@ -156,8 +156,8 @@ def mamba_chunk_scan_combined(
     y, final = ssd_scan(*arrays, z=z, initial_state=initial, seq_idx=seq_idx, **steps)
     results = [y, final] if return_final_states else [y]
     if return_varlen_states and cu_seqlens is not None:
-        if initial is not None:  # it is the first sequence's
-            initial = functional.pad(initial, (0, 0, 0, 0, 0, 0, 0, len(cu_seqlens) - 2))
+        if initial is not None:  # it is the first sequence's, and passes through any empty ones before that
+            initial = torch.where((cu_seqlens[:-1] == cu_seqlens[0]).view(-1, 1, 1, 1), initial, 0)
         _, states = ssd_scan(*arrays, initial_state=initial, cu_seqlens=cu_seqlens, **steps)
         results.append(states.to(state_dtype or x.dtype))
     return tuple(results) if len(results) > 1 else y

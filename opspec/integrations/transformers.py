@@ -56,11 +56,10 @@ def kernelize(model: Model) -> Model:
         _replace_forward(mixer, functools.partial(_forward, mixer, settings[name]))
     for backbone in (module for module in model.modules() if _class_name(module) in _BACKBONES):
         parameters = tuple(inspect.signature(type(backbone).forward).parameters)[1:]
-        backbone.register_forward_pre_hook(functools.partial(_mark_documents, parameters), with_kwargs=True)
+        _wrap_forward(backbone, _backbone_forward, parameters)
     if version < _HEAD_PASSES_KEYWORDS:
         for head in (module for module in model.modules() if _class_name(module) == "Mamba2ForCausalLM"):
-            original = types.MethodType(type(head).forward, head)  # generate() and Trainer read its signature
-            _replace_forward(head, functools.update_wrapper(functools.partial(_head_forward, head), original))
+            _wrap_forward(head, _head_forward)
     return model
 
 
@@ -73,6 +72,12 @@ def _class_name(module: nn.Module) -> str | None:
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     """Where a hook of accelerate has taken the place of the forward, it calls `_old_forward`."""
     setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
+
+
+def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *constants: Any) -> None:
+    """A hook would not do, since peft calls `forward` itself. generate() and Trainer read its signature."""
+    original = types.MethodType(type(module).forward, module)
+    _replace_forward(module, functools.update_wrapper(functools.partial(wrapper, module, *constants), original))
 
 
 class _WithBackbone:
@@ -92,26 +97,28 @@ def _head_forward(head: Any, *args: Any, **keywords: Any) -> Any:
     return type(head).forward(marked, *args, **keywords)
 
 
-def _mark_documents(
-    parameters: tuple[str, ...], _backbone: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _backbone_forward(backbone: Any, parameters: tuple[str, ...], *args: Any, **keywords: Any) -> Any:
+    marks = _document_marks({**dict(zip(parameters, args, strict=False)), **keywords})
+    return type(backbone).forward(backbone, *args, **{**keywords, **marks})
+
+
+def _document_marks(given: dict[str, Any]) -> dict[str, Tensor]:
     """Derive `seq_idx` for a batch that only `position_ids` marks as packed, since the mixers never see those.
 
     The rule is that of transformers' attention masks: in a call with no mask and no cache, a document starts wherever
     the position does not go up by one. To ask whether any does would synchronise, so all such calls get a `seq_idx`.
     """
-    given = {**dict(zip(parameters, args, strict=False)), **keywords}
     positions, inputs = given.get("position_ids"), given.get("input_ids")
     inputs = given.get("inputs_embeds") if inputs is None else inputs
     overriding = ("seq_idx", "cu_seq_lens_q", "attention_mask", *_CACHE_KEYWORDS)
     if positions is None or inputs is None or any(given.get(name) is not None for name in overriding):
-        return args, keywords
+        return {}
     batch, length = inputs.shape[:2]
     if positions.shape not in ((batch, length), (1, length), (length,)):
         raise ArgumentError(f"position_ids has shape {list(positions.shape)}, expected the tokens', {[batch, length]}.")
     positions = positions.to(inputs.device).expand(batch, length)
     starts = positions.diff(prepend=positions[:, :1] - 1) != 1
-    return args, {**keywords, "seq_idx": starts.cumsum(1, dtype=torch.int32)}
+    return {"seq_idx": starts.cumsum(1, dtype=torch.int32)}
 
 
 def _settings(name: str, mixer: Any) -> Settings:

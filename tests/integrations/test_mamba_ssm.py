@@ -94,6 +94,16 @@ def test_the_scan_returns_the_state_of_each_packed_sequence(device):
     torch.testing.assert_close((y, states), (exact, torch.cat([first, last])), rtol=2e-4, atol=2e-4)
 
 
+def test_the_initial_state_passes_an_empty_first_sequence():
+    x, B = torch.ones(1, 2, 1, 4), torch.ones(1, 2, 1, 8)
+    marks = {"seq_idx": torch.ones(1, 2).int(), "cu_seqlens": torch.tensor([0, 0, 2]).int()}
+    arguments = (x, torch.ones(1, 2, 1), torch.zeros(1), B, B, 64)
+    _, states = ours.mamba_chunk_scan_combined(
+        *arguments, initial_states=torch.full((1, 1, 4, 8), 5.0), **marks, return_varlen_states=True
+    )
+    assert states[:, 0, 0, 0].tolist() == [5, 7]
+
+
 def step_arguments(a):
     repeated = {"dt": a["dt"][:, 0, :, None].expand(-1, -1, HEAD_DIM)}
     repeated |= {name: a[name][:, None].expand(-1, HEAD_DIM) for name in ("D", "dt_bias")}

@@ -109,7 +109,7 @@ def test_position_ids_mark_documents_only_without_a_mask(device):
     tokens, positions = prompts(device), torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=device)
     masked = (tokens, torch.ones_like(tokens), positions)
     assert_close(*(model.model(*masked, use_cache=False)[0] for model in (ours, theirs)))
-    packed = ours.model(tokens, None, positions, use_cache=False)[0]  # one row of positions serves the batch
+    packed = ours.model.forward(tokens, None, positions, use_cache=False)[0]  # as peft calls it; one row serves all
     assert_close(packed[:, 3:], theirs.model(tokens[:, 3:], use_cache=False)[0])
     with pytest.raises(ArgumentError, match=r"position_ids has shape \[1, 3\], expected the tokens', \[2, 7\]"):
         ours(tokens, position_ids=positions[:, :3])
