@@ -28,11 +28,13 @@ class Judgement:
 
     beyond_declared: what would be the objection, had a declared bound not been widened.
     is_unbounded: the element objected to has NaN for its bound, as a declared one may have if an input does.
+    at_kink: a gradient that is NaN or infinite where the reference has no derivative, though its slopes are finite.
     """
 
     objection: str | None = None
     beyond_declared: str | None = None
     is_unbounded: bool = False
+    at_kink: str | None = None
     error: float = 0.0
     too_wide: dict[str, bool] = field(default_factory=dict)
 

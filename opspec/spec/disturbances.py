@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from opspec.spec.tracing import Step
+from opspec.spec.tracing import Hook, Step
 
 
 def _names(text: str) -> frozenset[str]:
@@ -26,6 +28,8 @@ _TO_ONE = _names("""log log2 log10 log1p expm1 logaddexp logaddexp2 logsumexp lo
     cross_entropy binary_cross_entropy_with_logits""")
 _TO_FIRST_OPERAND = _names("logistic gelu silu mish")  # x times a factor of that kind
 _ROUNDING = _TO_RESULT | _TO_OPERANDS | _SUMS | _MATMULS | _TO_ONE | _TO_FIRST_OPERAND
+_JUMPING = _names("""greater greater_equal less less_equal equal not_equal gt ge lt le eq ne
+    floor ceil trunc rint round sign heaviside""")
 _WRAPPING = _names("add subtract multiply matmul square power negative absolute left_shift")
 
 _POOL = 1 << 16
@@ -53,10 +57,13 @@ def _numbers(step: Step) -> list[np.ndarray]:
     return [array for array in arrays if array.dtype.kind in "fiu"]
 
 
+def _are_short(array: np.ndarray) -> np.ndarray:
+    """Which elements have at most 20 significant bits, as indices and their halves do."""
+    return np.asarray(np.asarray(array, np.float64).view(np.uint64) & np.uint64(2**33 - 1) == 0)
+
+
 def _is_short(array: np.ndarray) -> bool:
-    """Whether every element has at most 20 significant bits, as indices and their halves do."""
-    parts = (array.flat[-1:], array)  # the last element usually settles it
-    return not any((np.asarray(part, np.float64).view(np.uint64) & np.uint64(2**33 - 1)).any() for part in parts)
+    return all(_are_short(part).all() for part in (array.flat[-1:], array))  # the last element usually settles it
 
 
 def _scale(step: Step, operands: list[np.ndarray], result: np.ndarray) -> Any:
@@ -95,6 +102,45 @@ class Rounding:
         scale = _sum_scale(step, operands, result) if is_sum else _scale(step, operands, result)
         moved = result + self.unit * scale * gaussians(result.shape, self.rng)
         return np.where(np.isfinite(result), moved * (np.abs(moved) >= self.least), result)
+
+
+class ExactJumps:
+    """Keeps a perturbed input from crossing a jump, such as `floor`'s, that it reaches with no rounding on the way.
+
+    A kernel has that input exactly, and so has no excuse there. A perturbed value is known again by its random bits.
+    Only short inputs are put back, beside short constants: in a kernel, 1 + 1e-9 is 1.
+    """
+
+    def __init__(self, exact: Iterable[np.ndarray], perturbed: Iterable[np.ndarray], then: Hook | None) -> None:
+        self.inputs, self.then, self.has_acted = list(zip(exact, perturbed, strict=True)), then, False
+
+    def __call__(self, step: Step, result: np.ndarray) -> np.ndarray:
+        if step.name not in _JUMPING or step.again is None or step.method not in ("", "__call__"):
+            return self.then(step, result) if self.then else result
+        if not all(_is_short(x) for x in _numbers(step) if not x.ndim and self._restored(x) is x):
+            return result
+        operands = [self._restored(x) if isinstance(x, np.ndarray) else x for x in step.operands]
+        if all(map(operator.is_, operands, step.operands)):
+            return result
+        exact = np.asarray(step.again(*operands))
+        self.has_acted |= not np.array_equal(exact, result, equal_nan=True)
+        return exact
+
+    @functools.cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        """The perturbed magnitudes in order, and the exact ones. A NaN comes last, so that every search ends within."""
+        short = [np.abs([new[_are_short(old)], old[_are_short(old)]]) for old, new in self.inputs]
+        pairs = np.concatenate([*short, [[np.nan], [np.nan]]], axis=1)
+        perturbed, exact = pairs[:, np.argsort(pairs[0])]
+        return perturbed, exact
+
+    def _restored(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype != np.float64:
+            return array
+        perturbed, exact = self._table
+        place = np.searchsorted(perturbed, np.abs(array))
+        found = (perturbed[place] == np.abs(array)) & (perturbed[place] != exact[place])
+        return np.where(found, np.copysign(exact[place], array), array) if found.any() else array
 
 
 class Underflow:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opspec.spec.compare import Results, wide, with_rounding
-from opspec.spec.disturbances import Overflow, Rounding, Underflow, gaussians
+from opspec.spec.disturbances import ExactJumps, Overflow, Rounding, Underflow, gaussians
 from opspec.spec.formats import Format, f32, f64, find_format
 from opspec.spec.tracing import Hook
 
@@ -44,6 +44,7 @@ class Sensitivities:
         self._known: dict[tuple[object, ...], dict[str, np.ndarray]] = {}
         self._rng = np.random.default_rng(0)
         self._unstable: dict[str, np.ndarray] = {}
+        self._has_jumps = False  # whether some input lies exactly at one, which the noise's runs find out
 
     def bounds(
         self, name: str, expected: np.ndarray, format: Format, precision: Format, axis_cap: float = math.inf
@@ -76,7 +77,7 @@ class Sensitivities:
         """The most that each element moves when the inputs and every step are rounded."""
         step = max(_ENLARGED * working.eps, _LEAST_STEP)
         hook = Rounding(step, _FLUSHED[working] / 2**20, self._rng)
-        return self._moved(("noise", working), lambda: self._run(self._rounded(step), hook), working.eps / step)
+        return self._moved(("noise", working), lambda: self._run_rounded(step, hook), working.eps / step)
 
     def out_of_range(self, limit: float) -> dict[str, np.ndarray]:
         """The elements that depend on a value beyond `limit`, or that rounding makes infinite or NaN."""
@@ -109,8 +110,12 @@ class Sensitivities:
                 return {name: wide(result) for name, result in self._evaluate(arguments, hook).items()}
         return {name: wide(result) for name, result in self._evaluate(arguments, None).items()}
 
-    def _rounded(self, step: float) -> dict[str, np.ndarray]:
-        return {name: x * (1 + step * gaussians(x.shape, self._rng)) for name, x in self.floats.items()}
+    def _run_rounded(self, step: float, hook: Hook | None = None) -> dict[str, np.ndarray]:
+        rounded = {name: x * (1 + step * gaussians(x.shape, self._rng)) for name, x in self.floats.items()}
+        jumps = ExactJumps(self.floats.values(), rounded.values(), hook)
+        results = self._run(rounded, jumps if hook or self._has_jumps else None)
+        self._has_jumps |= jumps.has_acted
+        return results
 
     def _moved(self, key: tuple[object, ...], run: Callable[[], Results], factor: float = 1) -> dict[str, np.ndarray]:
         if key not in self._known:
@@ -125,7 +130,7 @@ class Sensitivities:
     def _spread(self, working: Format) -> dict[str, np.ndarray]:
         """The most that each element moves when only the inputs are rounded."""
         step = max(working.eps, _LEAST_STEP)
-        return self._moved(("spread", working), lambda: self._run(self._rounded(step)), working.eps / step)
+        return self._moved(("spread", working), lambda: self._run_rounded(step), working.eps / step)
 
     def _underflow(self, precision: Format) -> dict[str, np.ndarray]:
         hook = Underflow(precision.tiny, self._rng)

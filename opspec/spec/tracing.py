@@ -161,7 +161,7 @@ def _torch_mode() -> Any:
     import torch
 
     def as_numpy(value: Any) -> Any:
-        kept = (torch.float32, torch.float64, torch.int32, torch.int64)
+        kept = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
         readable = isinstance(value, torch.Tensor) and value.dtype in kept and value.device.type == "cpu"
         return value.detach().resolve_neg().numpy() if readable else value
 

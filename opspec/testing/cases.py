@@ -22,7 +22,7 @@ from opspec.spec.formats import Format
 from opspec.spec.symbols import Axes, Dim, DType, Maybe
 from opspec.testing.layouts import lay_out
 from opspec.testing.subjects import backward_op, subject
-from opspec.testing.values import LARGE_LEVELS, fill
+from opspec.testing.values import EXTREME_KINDS, LARGE_LEVELS, fill
 
 _MOST_FILLED = 1 << 20  # in a far case, a larger array is zeros that take no memory
 
@@ -125,7 +125,7 @@ class _Builder:
         low = max((bound for bound in lows if bound is not None), default=None)
         high = min((bound for bound in highs if bound is not None), default=None)
         domain = dataclasses.replace(domain, low=low, high=high)
-        data = "unit" if self.case.data in ("large", "nonfinite") else self.case.data
+        data = "unit" if self.case.data in (*EXTREME_KINDS, "halves") else self.case.data
         drawn = fill(domain, format, (kind.count,) if kind.count else (), data, rng, self.values)
         if format.kind == "float":
             drawn = drawn.astype(np.float64)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -141,9 +142,11 @@ class _Gradient:
         finite = np.isfinite(self.got)
         for index in map(tuple, self.rng.permutation(np.argwhere(~finite & self.used))[:_MOST_NONFINITE]):
             rate = self._rate(direction := self._single(index), self.point, self.derivatives.centre)
-            if self._must_be_finite(index, rate):
+            if (place := self._place(index, rate)) == "smooth":
                 judgement.objection = self._describe(direction, rate, rate.doubt)
                 return
+            if place == "kink":
+                judgement.at_kink = f"{self.name}{list(map(int, index))} is {self.got[index]} at {self.x[index]:.7g}."
         self.used &= finite
         self.got = np.where(self.used, self.got, 0)
         for number, direction in enumerate(self._directions(singles)):
@@ -157,16 +160,18 @@ class _Gradient:
                 judgement.objection = self._describe(*self._narrowed(direction, rate, tolerance))
                 return
 
-    def _must_be_finite(self, index: tuple[int, ...], rate: _Rate) -> bool:
-        """Where the reference is smooth, as a longer step shows: its slope is no less, and its bend is far more."""
+    def _place(self, index: tuple[int, ...], rate: _Rate) -> Literal["smooth", "kink", "pole"]:
+        """With a longer step, a pole's slopes are less, and a kink's bend is no more. Overflow counts as a pole."""
         if not abs(rate.value) / self.scale[index] < self.format.max / 4:
-            return False
+            return "pole"
         if rate.doubt <= abs(rate.value) / 1000 and rate.value and self.x[index]:
-            return True
+            return "smooth"
         centre = self.derivatives.centre
         short, long = (self._rate(k * self._single(index), self.point, centre, weighted=False) for k in (1, 64))
         is_pole = not np.abs(short.terms).sum() <= 1.1 * np.abs(long.terms).sum() / 64 + short.doubt
-        return self.derivatives.is_in_range and not is_pole and short.bend <= long.bend / 64 / 8
+        if is_pole or not self.derivatives.is_in_range:
+            return "pole"
+        return "smooth" if short.bend <= long.bend / 64 / 8 else "kink" if short.bend <= long.bend / 32 else "pole"
 
     def _directions(self, singles: int) -> Iterator[np.ndarray]:
         """First along the gradient itself, where a wrong factor adds up. A zero may be at a kink, or a domain's end."""

@@ -16,7 +16,7 @@ from opspec.testing.solver import Point
 from opspec.testing.specialisations import Specialisation
 from opspec.testing.strategies import fitted
 from opspec.testing.trial import Outcome
-from opspec.testing.values import LARGE_LEVELS, can_be_large, can_be_nonfinite
+from opspec.testing.values import LARGE_LEVELS, can_be_large, can_be_nonfinite, can_be_small
 
 # Runs a case. A failure ends the search, unless the last argument allows the call to be refused.
 Run = Callable[[Specialisation, Case, bool], Outcome]
@@ -93,6 +93,10 @@ class Sweep:
             if not at.gradient and any(can_be_large(*kind) for kind in inputs.values()):
                 for level in range(LARGE_LEVELS):
                     self.attempt(at, sizes, data="large", seed=level + LARGE_LEVELS * (level % 5 == 2))
+            if any(can_be_small(*kind) for kind in inputs.values()):
+                longer = space.nearest(dict.fromkeys(reversed(space.ranges), 13), least=2) or sizes
+                for data in ("halves",) if at.gradient else ("halves", "small"):
+                    self.attempt(at, longer if data == "halves" else sizes, data=data)
             if any(can_be_nonfinite(*kind) for kind in inputs.values()):
                 for level in _NONFINITE_LEVELS:
                     self.attempt(at, sizes, data="nonfinite", seed=level)

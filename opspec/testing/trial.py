@@ -26,6 +26,7 @@ from opspec.testing.derivatives import Derivatives
 from opspec.testing.execution import Execution, checked_call
 from opspec.testing.fuzz_target import FuzzTarget
 from opspec.testing.subjects import saving_op
+from opspec.testing.values import EXTREME_KINDS
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class _Found(Exception):
 
 
 _KINDS = {KernelFault: "fault", ArgumentError: "refusal", CompileError: "compile", DeviceError: "device"}
+_NOTED = {"nonfinite": "NaN or infinity is handled", "small": "very small values are handled"}  # and do not fail
 _EMPTY_ADVICE = "\nNo block ran: the grid is empty at these sizes. Should it be rounded up, with ceil_div?"
 _LARGE_ADVICE = "\nIf the op is not meant for such magnitudes, state the input's range or `scales` in its Values."
 
@@ -157,7 +159,7 @@ class _Trial:
             raise
         with self.references():
             oracle = Oracle(self.forward_call(op._declaration), long=self.case.long)
-            if self.case.data != "nonfinite" and (objection := oracle.judge(results).objection):
+            if self.case.data not in _NOTED and (objection := oracle.judge(results).objection):
                 raise _Found(Finding("mismatch", f"When it saves arrays for its backward, {objection}"))
         return {name: result for name, result in results.items() if name in self.tested.inputs}
 
@@ -173,7 +175,7 @@ class _Trial:
             else:
                 poisoned = any(tensor.unused for tensor in op.tensors.values())
                 clean = checked_call(op, case.arguments(self.op, poisoned=False)) if poisoned else call
-                judge = Oracle(clean, extreme=case.data == "large", long=case.long)
+                judge = Oracle(clean, extreme=case.data in ("large", "small"), long=case.long)
             self.outcome.has_reference = judge.expected is not None or all(
                 isinstance(accuracy, Predicate) for accuracy in self.tested.compare.values()
             )
@@ -194,18 +196,18 @@ class _Trial:
             ]
             if 0 in sizes and isinstance(error, ValueError | IndexError | ZeroDivisionError | RuntimeError):
                 self.outcome.compared = False  # NumPy has no maximum of nothing, for instance
-            elif self.case.data not in ("large", "nonfinite"):
+            elif self.case.data not in EXTREME_KINDS:
                 raise _Found(Finding("reference", _explain(self.op._declaration, error))) from None
 
     def hear(self, judge: Oracle | Derivatives | None, results: compare.Results, where: str) -> None:
         case, outcome, judgement = self.case, self.outcome, Judgement()
         with self.references():
             judgement = judge.judge(results) if judge else judgement
-        if case.data == "nonfinite":
+        if judgement.at_kink:
+            outcome.notes["kink"] = f"a gradient is not finite at a kink, where any slope would do: {judgement.at_kink}"
+        if case.data in _NOTED:
             if judgement.objection and not judgement.is_unbounded:
-                outcome.notes["nonfinite"] = (
-                    f"NaN or infinity is handled otherwise than in the reference: {judgement.objection}"
-                )
+                outcome.notes[case.data] = f"{_NOTED[case.data]} otherwise than in the reference: {judgement.objection}"
         elif judgement.objection:
             advice = _EMPTY_ADVICE if not outcome.launched else _LARGE_ADVICE if case.data == "large" else ""
             raise _Found(Finding("gradient" if case.gradient else "mismatch", where + judgement.objection + advice))
@@ -218,7 +220,7 @@ class _Trial:
 
     def check_agreement(self, judge: Any, simulated: compare.Results, real: compare.Results) -> None:
         """An exact result must have the same bits on both, even in its NaNs. Any other has met its bound on both."""
-        comparable = isinstance(judge, Oracle) and judge.expected and self.case.data not in ("large", "nonfinite")
+        comparable = isinstance(judge, Oracle) and judge.expected and self.case.data not in EXTREME_KINDS
         for name in simulated:
             unused = judge.unused(name) if comparable else False
             mismatch = compare.compare_bits(simulated[name], real[name], nans_equal=False, excused=unused)

@@ -12,10 +12,13 @@ from opspec.spec.formats import Format, u64
 
 # Simplest first. "unit" is Gaussian at the scale nearest to 1; under "mixed" each argument takes a kind of its own.
 KINDS = ("unit", "scaled", "ties", "zeros", "constant_rows", "one_sign", "spiky", "wide", "special", "mixed")
-# Three more kinds are planned. "skewed" has a mean of 1, so that a long sum stands out from its rounding. "nonfinite"
-# has NaN and infinities. "large" has this many levels: each magnitude with either sign, or with one.
+# Five more kinds are planned. "skewed" has a mean of 1, so that a long sum stands out from its rounding. "halves" has
+# those from -3 to 3, where roundings and thresholds tie. The others go beyond the usual values: "nonfinite" has NaN and
+# infinities, "small" is below a norm's usual floor, and "large" has each magnitude with either sign, or with one.
+EXTREME_KINDS = ("large", "small", "nonfinite")
 LARGE_LEVELS = 15
 _LARGE_EXPONENTS = (9, 13, 17, 24, 36)
+_SMALL = 2.0**-24
 
 _MOST_DRAWN = 4_194_301  # larger arrays, as for timing, repeat; a prime, so that no two rows are alike
 
@@ -43,7 +46,9 @@ def fill(
         return _large(domain, format, shape, level, rng)
     if kind == "nonfinite" and can_be_nonfinite(domain, format):
         return _nonfinite(domain, format, shape, level, rng)
-    kind = "unit" if kind in ("large", "nonfinite") else kind
+    if kind in ("small", "halves") and can_be_small(domain, format):
+        return _near_zero(domain, format, shape, kind, rng)
+    kind = "unit" if kind in (*EXTREME_KINDS, "halves") else kind
     if math.prod(shape) > _MOST_DRAWN:
         array = np.resize(draw(domain, format, (_MOST_DRAWN,), kind, rng), shape)
     else:
@@ -60,6 +65,12 @@ def fill(
 def can_be_large(domain: Domain | None, format: Format) -> bool:
     domain = domain or Values()
     return isinstance(domain, Values) and domain.may_be_large and domain.shape is None and format.kind != "bool"
+
+
+def can_be_small(domain: Domain | None, format: Format) -> bool:
+    domain = domain or Values()
+    is_plain = isinstance(domain, Values) and domain.scales == Values().scales and domain.shape is None
+    return is_plain and format.kind == "float" and format.min < 0
 
 
 def can_be_nonfinite(domain: Domain | None, format: Format) -> bool:
@@ -80,6 +91,16 @@ def _large(domain: Values, format: Format, shape: Shape, level: int, rng: np.ran
     x = np.asarray(rng.standard_normal(shape))
     x = (sign * (2 + x / 4) if sign else x) * min(2.0 ** _LARGE_EXPONENTS[step], format.max / 4)
     x = low + np.abs(x) if low >= 0 else high - np.abs(x) if high <= 0 else x
+    return _rounded_inwards(np.asarray(np.clip(x, low, high)), format, low, high)
+
+
+def _near_zero(domain: Values, format: Format, shape: Shape, kind: str, rng: np.random.Generator) -> np.ndarray:
+    if kind == "halves":
+        x = (rng.permutation(max(math.prod(shape), 13))[: math.prod(shape)].reshape(shape) % 13 - 6) / 2
+    else:
+        x = rng.standard_normal(shape) * max(_SMALL, 4 * format.tiny / format.eps)
+    low, high = -math.inf if domain.low is None else domain.low, math.inf if domain.high is None else domain.high
+    x = np.abs(x) if low >= 0 else -np.abs(x) if high <= 0 else x
     return _rounded_inwards(np.asarray(np.clip(x, low, high)), format, low, high)
 
 

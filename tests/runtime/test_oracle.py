@@ -274,3 +274,25 @@ def test_a_reference_in_torch_gets_tensors_and_the_same_kind_of_bound():
     assert objection(lambda x: x.bfloat16().double().sum(1), one_at_a_time(terms), library="torch", x=terms) is None
     assert objection(elu, x, library="torch", x=x)
     assert objection(doubled, bf16.round(2 * x), library="torch", x=bf16.round(x)) is None
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (lambda x: (x > 1) * x, [0, 0, 2.5], [0, 1, 2.5]),
+        (lambda x: (abs(x) >= 2) * x, [-2, 0, 2.5], [0, 0, 2.5]),
+        (lambda x: x.round(), [-2, 1, 2], [-2, 1, 3]),
+    ],
+    ids=["a threshold", "a magnitude's", "a rounding's tie"],
+)
+def test_an_input_exactly_at_a_jump_excuses_nothing(reference, right, wrong, library):
+    pytest.importorskip(library)
+    x = np.float32([-2, 1, 2.5])
+    assert objection(reference, np.float32(right), x=x, library=library) is None
+    assert objection(reference, np.float32(wrong), x=x, library=library)
+
+
+@pytest.mark.parametrize("reference", [lambda x: np.floor(wide(x) / 3) - 1, lambda x: 1.0 * (wide(x) < 6 + 1e-9)])
+def test_a_jump_that_rounding_can_cross_is_allowed_either_side(reference):
+    assert objection(reference, np.float32([0]), x=np.float32([6])) is None
