@@ -98,7 +98,8 @@ def _head_forward(head: Any, *args: Any, **keywords: Any) -> Any:
 
 
 def _backbone_forward(backbone: Any, parameters: tuple[str, ...], *args: Any, **keywords: Any) -> Any:
-    marks = _document_marks({**dict(zip(parameters, args, strict=False)), **keywords})
+    named = {name: args[place] for place, name in enumerate(parameters[: len(args)])}  # torch 2.9 traces no such zip
+    marks = _document_marks({**named, **keywords})
     return type(backbone).forward(backbone, *args, **{**keywords, **marks})
 
 
