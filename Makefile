@@ -3,15 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test fuzz lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/axpy/demo.py
 	$(BIN)/opspec check --jobs 2
 
 # Many tests start a Python of their own, which is quicker with cached bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+FUZZING := tests/ops/test_fuzz_library.py
+
 test: $(VENV)/.installed
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) --ignore $(FUZZING)
+
+fuzz: $(VENV)/.installed
+	$(PYTEST) $(FUZZING)
 
 lint: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[lint]"

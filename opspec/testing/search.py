@@ -69,16 +69,23 @@ def search(op: Operation, options: Options) -> Report:
 
 
 def samplers(op: Operation, options: Options) -> Iterator[tuple[str, Sampler]]:
-    """For each variant of the op and of its backward, with its name. More follow for subsets of the gradients."""
+    """For each variant of the op and of its backward, with its name. More follow for subsets of the gradients.
+
+    A short run tries each subset in one variant only, since each has kernels of its own to compile.
+    """
     fuzz_target, forward = options.fuzz_target, forward_of(op)
     narrowed = {**options.narrowed, **{name: [value] for name, value in op._pins.items()}}
     declaration = (forward or op)._declaration
-    for gradient in [()] * (forward is None) + list(wanted_gradients(declaration)):
+    gradients = list(wanted_gradients(declaration))
+    for gradient in [()] * (forward is None) + gradients:
         drawn, is_own = subject(declaration, gradient), forward is not None or not gradient
         allowed = {
             name: values for name, values in narrowed.items() if is_own or name not in ("variant", *drawn.params)
         }
-        for variant in drawn.variants:
+        variants = drawn.variants
+        if is_short(options.examples) and gradient in gradients[1:]:
+            variants = (variants[(gradients.index(gradient) + options.seed) % len(variants)],)
+        for variant in variants:
             name = variant.name if is_own else f"{drawn.declared_name}.{variant.name}"
             if variant.name in allowed.get("variant", [variant.name]) and name in (options.only or [name]):
                 yield (

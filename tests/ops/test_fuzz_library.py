@@ -17,11 +17,13 @@ each_op = pytest.mark.parametrize("op", [op for op in library() if not forward_o
 @each_op
 def test_every_variant_matches_the_reference_on_the_simulator(op):
     """Each variant runs on the first of the architectures that has it."""
-    launched = set()
+    launched, forwards = set(), [variant.name for variant in op._declaration.variants]
     for fuzz_target in (FuzzTarget("sim", arch) for arch in ("sm_90a", "sm_80", "sm_75", "sm_120")):
         here = {name for name, sampler in samplers(op, Options(fuzz_target)) if name not in launched and sampler.take()}
-        for name in sorted(here):
-            report = search(op, Options(fuzz_target, examples=8, only=[name]))
+        for place, name in enumerate(sorted(here)):
+            # Each of a backward's variants follows one forward, which saves compiling them all again.
+            pinned = op.specialize(variant=forwards[-place % len(forwards)]) if "." in name else op
+            report = search(pinned, Options(fuzz_target, examples=8, only=[name]))
             assert report.passes(), report.failure or report.unchecked
             assert report.variants[name] > 0
         launched |= here
