@@ -43,8 +43,12 @@ class Values:
         return self.low is not None and self.high is not None
 
     @property
+    def states_scales(self) -> bool:
+        return self.scales is not _USUAL_SCALES
+
+    @property
     def may_be_large(self) -> bool:
-        return self.scales is _USUAL_SCALES and not self.is_bounded
+        return not (self.states_scales or self.is_bounded)
 
 
 @dataclass(frozen=True, eq=False)

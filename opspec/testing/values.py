@@ -69,7 +69,7 @@ def can_be_large(domain: Domain | None, format: Format) -> bool:
 
 def can_be_small(domain: Domain | None, format: Format) -> bool:
     domain = domain or Values()
-    is_plain = isinstance(domain, Values) and domain.scales == Values().scales and domain.shape is None
+    is_plain = isinstance(domain, Values) and not domain.states_scales and domain.shape is None
     return is_plain and format.kind == "float" and format.min < 0
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from opspec import Dim, Kernel, Tensor, Values, ceil_div, f32, i32, op
 from opspec.testing import fuzz
+from opspec.testing.values import can_be_small
 
 N = Dim("N", max=4096)
 X = Tensor(f32, N)
@@ -48,3 +49,7 @@ def test_a_gradient_that_is_nan_at_a_kink_is_noted():
         return np.maximum(x, 0)
 
     assert "not finite at a kink" in str(fuzz(relu, examples=32, backend="sim").notes)
+
+
+def test_stated_scales_rule_out_small_values_even_if_they_are_the_usual_ones():
+    assert can_be_small(Values(), f32) and not can_be_small(Values(scales=(1e-2, 100)), f32)
