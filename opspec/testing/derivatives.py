@@ -274,9 +274,10 @@ class _Gradient:
             return found.value / length, found.bend / length
 
         length, value, bend = 1.0, rate.value, rate.bend
-        while (drift := abs(rate_at(2 * length)[0] - value)) > max(
-            abs(value) / 8, 8 * blur / length
-        ) and length > _STEP:
+        while True:
+            drift = abs(rate_at(2 * length)[0] - value)
+            if not (drift > max(abs(value) / 8, 8 * blur / length) and length > _STEP):
+                break
             length /= 16
             value, bend = rate_at(length)
         return float(np.nan_to_num(abs(value - rate.value) + drift + max(bend - rate.bend, 0)))

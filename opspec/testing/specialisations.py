@@ -220,7 +220,7 @@ class Sampler:
         if name in self.narrowed:
             return self.narrowed[name]
         known = facts(op, chosen) | self._hardware
-        span = self._range(name, self._tiles[name](known), self._remaining(chosen))
+        span = self._range(name, self._tiles[name](known), self._condition_given(known))
         few = self.rng.sample(span.positive, min(len(span.positive), 3))
         dim, top = op.dims[name], max(span.values, default=0)
         compared = (tile for tile in self._compared[name](known) if tile >= top)

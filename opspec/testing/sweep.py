@@ -95,8 +95,9 @@ class Sweep:
                     self.attempt(at, sizes, data="large", seed=level + LARGE_LEVELS * (level % 5 == 2))
             if any(can_be_small(*kind) for kind in inputs.values()):
                 longer = space.nearest(dict.fromkeys(reversed(space.ranges), 13), least=2) or sizes
-                for data in ("halves",) if at.gradient else ("halves", "small"):
-                    self.attempt(at, longer if data == "halves" else sizes, data=data)
+                self.attempt(at, longer, data="halves")
+                if not at.gradient:
+                    self.attempt(at, sizes, data="small")
             if any(can_be_nonfinite(*kind) for kind in inputs.values()):
                 for level in _NONFINITE_LEVELS:
                     self.attempt(at, sizes, data="nonfinite", seed=level)

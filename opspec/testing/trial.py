@@ -159,7 +159,7 @@ class _Trial:
             raise
         with self.references():
             oracle = Oracle(self.forward_call(op._declaration), long=self.case.long)
-            if self.case.data not in _NOTED and (objection := oracle.judge(results).objection):
+            if self.case.data != "nonfinite" and (objection := oracle.judge(results).objection):
                 raise _Found(Finding("mismatch", f"When it saves arrays for its backward, {objection}"))
         return {name: result for name, result in results.items() if name in self.tested.inputs}
 
