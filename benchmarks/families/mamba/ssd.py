@@ -58,18 +58,12 @@ def _tuning(p: int, n: int, dtype: torch.dtype) -> tuple[Timed, ...]:
 
 
 def judge_peer(name: str, theirs: dict[str, float], ours: dict[str, float], facts: dict[str, float]) -> None:
-    """Note a peer's errors against f64. It fails if they are gross, and we fail if ours are well above mamba_ssm's.
-
-    For A's gradient that takes many draws, so scan_accuracy.py judges it, and this draw's ratio is only noted.
-    """
+    """Note a peer's errors against f64. It fails if they are gross, and we fail if ours are well above mamba_ssm's."""
     if not all(error <= PEER_TOLERANCE for error in theirs.values()):
         raise AssertionError(f"its errors against f64 are {theirs}")
     facts[f"{name}'s error"] = max(theirs.values())
     if name == "mamba_ssm":
-        ratios = {result: ours[result] / theirs[result] for result in ours}
-        if "A" in ratios:
-            facts["error in A's gradient over mamba_ssm's"] = ratios.pop("A")
-        facts["error over mamba_ssm's"] = ratio = max(ratios.values())
+        facts["error over mamba_ssm's"] = ratio = max(ours[result] / theirs[result] for result in ours)
         if ratio > MOST_ERROR_OVER_MAMBA:
             raise LessAccurateError(f"the errors against f64 are {ours}, and mamba_ssm's only {theirs}")
 
