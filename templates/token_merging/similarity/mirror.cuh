@@ -115,31 +115,18 @@ struct MirrorWriter {
   }
 };
 
-// Zeroes the squares that are all padding, which no MirrorWriter sends. The warps of all blocks' groups take the rows of
-// all matrices in turn. Each call of advance() zeroes one, so these stores too can be spread over the matmuls.
-struct PaddingWriter {
-  static constexpr uint32_t WARPS = 2 * GROUP_THREADS / 32;
-  T* out;
-  Lengths lengths;
-  uint32_t rows, row = blockIdx.x * WARPS + threadIdx.x / 32;
-
-  __forceinline__ void finish() {
-#pragma unroll 1
-    while (PADDED && row < rows) advance();
-  }
-
-  __forceinline__ void advance() {
-    if (!PADDED || row >= rows) return;
-    const uint32_t tokens = lengths.most, lane = threadIdx.x % 32;
+// Zeroes the squares that are all padding, which no MirrorWriter sends. Both groups of every block call it, and their
+// warps take the rows of all matrices in turn.
+__forceinline__ void zero_padded_squares(T* out, Lengths lengths, uint32_t matrices) {
+  constexpr uint32_t WARPS = 2 * GROUP_THREADS / 32;
+  const uint32_t tokens = lengths.most, lane = threadIdx.x % 32;
+  for (uint32_t row = blockIdx.x * WARPS + threadIdx.x / 32; row < matrices * tokens; row += gridDim.x * WARPS) {
     const uint32_t sent = (lengths[row / tokens] + SIDE - 1) / SIDE * SIDE, first = row % tokens < sent ? sent : 0;
     T* target = out + int64_t(row) * tokens;
     if (tokens % PER_VECTOR == 0 && uintptr_t(out) % 16 == 0) {
-#pragma unroll 1
       for (uint32_t x = first + lane * PER_VECTOR; x < tokens; x += 32 * PER_VECTOR) Vector<T, PER_VECTOR>::zeros().store(target + x);
     } else {
-#pragma unroll 1
       for (uint32_t x = first + lane; x < tokens; x += 32) target[x] = T(0.0f);
     }
-    row += gridDim.x * WARPS;
   }
-};
+}
