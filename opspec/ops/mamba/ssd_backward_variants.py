@@ -29,6 +29,7 @@ _SLICES = ceil_div(HEAD_DIM, CHANNELS)
 _TABLE_ROWS = where(T.among(f32), 3, 2)  # of a StepTable
 _ALIGNED = rows_aligned("grad_y", "grad_x", "grad_B", "grad_C") & (~given("z") | aligned("grad_z", 16))
 _BLOCK_HEADS = Param("BLOCK_HEADS", (1, 2), default=2)
+_CORRECTS = T.among(bf16)  # correction.cuh; the other dtypes round their states far less
 _BLOCK_OVERHEAD = 3  # what a block of gradients.cu.j2 takes to start and end, in the time of one slice
 
 
@@ -63,11 +64,11 @@ def _plain_kernels(repairs: bool) -> tuple[list[Kernel], dict[str, Tensor]]:
     }
 
 
-def _closing_kernels(slots: Size) -> tuple[list[Kernel], dict[str, Tensor]]:
+def _closing_kernels(slots: Size, corrections: Size = 0) -> tuple[list[Kernel], dict[str, Tensor]]:
     numbers = 2 + _only_if(given("grad_D"), HEAD_DIM)
     kernels = [
         _kernel("padding", _only_if(PACKED, minimum(LENGTH, SM_COUNT)), 256),
-        _kernel("parameter_sums", ceil_div(HEADS * numbers, 8), 256),
+        _kernel("parameter_sums", ceil_div(HEADS * numbers, 8), 256, define={"CORRECTIONS": corrections}),
     ]
     skip_sums = Tensor(f32, _only_if(given("grad_D"), slots), HEADS, HEAD_DIM)
     return kernels, {"head_sums": Tensor(f32, slots, HEADS, 2), "skip_sums": skip_sums}
@@ -138,7 +139,9 @@ def _main_kernels(tiling: _Tiling, slots: Size, splits: Size, wgmma: bool) -> li
     blocks = slots * GROUPS * splits
     if not wgmma:
         room: dict[str, Size] = {"SHARED_ROOM": SHARED_LIMIT}
-        states = _kernel("states_mma", jobs, 2 * CHANNELS * _BLOCK_HEADS, shared="Stages", min_blocks=2, define=room)
+        threads = 2 * CHANNELS * _BLOCK_HEADS
+        resident = where(_CORRECTS & (tiling.width * threads > 64 * 256), 1, 2)  # as many as there are registers for
+        states = _kernel("states_mma", jobs, threads, shared="Shared", min_blocks=resident, define=room)
         return [states, _gradients_kernel(tiling, blocks, splits, {})]
     kernels = []
     for dy, applies in (("grad_y", ~given("z")), ("grad_ungated", given("z"))):  # a tensor map is over one array
@@ -148,7 +151,7 @@ def _main_kernels(tiling: _Tiling, slots: Size, splits: Size, wgmma: bool) -> li
             _kernel(
                 "states_hopper",
                 _only_if(applies, jobs),
-                128 * _BLOCK_HEADS + 32,
+                128 * (_BLOCK_HEADS + 1),
                 shared="Shared",
                 min_blocks=3 - _BLOCK_HEADS,
                 maps=steps,
@@ -164,7 +167,9 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     splits = _splits(slots * GROUPS)
     gate_blocks = ceil_div(BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8), 256)
     sum_blocks = ceil_div(BATCH * LENGTH * GROUPS * STATE_DIM, 256)
-    (repairs, repair_scratch), (closing, closing_scratch) = _plain_kernels(repairs=True), _closing_kernels(slots)
+    corrections = _only_if(_CORRECTS, _SLICES * ceil_div(STATE_DIM, width) * 2 * (CHANNELS // 16))  # one from each warp
+    repairs, repair_scratch = _plain_kernels(repairs=True)
+    closing, closing_scratch = _closing_kernels(slots, corrections)
     kernels = [
         _kernel("steps", ceil_div(slots * HEADS, 8), 256),
         _kernel("gate", _only_if(given("z"), gate_blocks), 256),
@@ -178,6 +183,7 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
         "grad_ungated": Tensor(T, _only_if(given("z"), BATCH), *X_SHAPE[1:]),
         "states": states,
         "state_gradients": states,
+        "corrections": Tensor(f32, SEQUENCES, HEADS, corrections),
         "step_terms": Tensor(f32, slots, HEADS, 3, chunk),
         "group_shares": Tensor(f32, _only_if(splits > 1, splits), 2, *B_SHAPE),
     }
@@ -187,7 +193,7 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
         [*kernels, *repairs, *closing],
         when=when & (STATE_DIM <= 256) & (tiling.gradients_bytes <= SHARED_LIMIT),
         scratch=scratch | repair_scratch | closing_scratch,
-        define=sizes | {"WGMMA": wgmma, "ALIGNED": wgmma or _ALIGNED},
+        define=sizes | {"WGMMA": wgmma, "CORRECTS": _CORRECTS, "ALIGNED": wgmma or _ALIGNED},
     )
 
 

@@ -6,7 +6,7 @@
 //   carry[i] = exp(cumulative[i]),  remain[j] = exp(cumulative[last] - cumulative[j]),
 //   decay[j][i] = exp(cumulative[i] - cumulative[j]) for j <= i, and 0 otherwise
 //
-//   G before   = G * carry[last] + (dy^T * carry) C                 states.cu.j2, which also makes H again
+//   G before   = G * carry[last] + (dy^T * carry) C                 states.cuh, which also makes H again
 //   u          = remain * (B G^T) + ((B C^T) * decay) dy            gradients.cu.j2, as are the next four
 //   dx         = step * u + D dy
 //   dscores    = the sum over a group's heads of step * (x dy^T) * decay
@@ -63,7 +63,15 @@ struct alignas(16) StepTable {
 
   __forceinline__ float carry(int token) const { return fast_exp2(cumulative[token]); }
   __forceinline__ float remain(int token) const { return fast_exp2(between(token, CHUNK - 1)); }
+
+  // A token's weight in the next H or, in reverse, in the G before.
+  __forceinline__ float weight(int token, bool reverse) const { return reverse ? carry(token) : remain(token) * step[token]; }
 };
+
+__forceinline__ float sum_of_lanes_before(float value) {
+  const float others = __shfl_up_sync(~0u, warp_prefix_sum(value), 1);
+  return threadIdx.x % 32 ? others : 0.0f;
+}
 
 // One head's terms in the gradients of one chunk's steps.
 struct alignas(16) StepTerms {

@@ -5,7 +5,7 @@
 //
 // H runs forward from the initial state, with x as values, B as keys, and weight = remain * step. G runs in reverse from
 // the final state's gradient, with dy as values, C as keys, and weight = carry. A 16-bit left operand goes in as a high
-// and a low part: the kernels wait for memory anyway, and the stored states then have one rounding only.
+// and a low part: the stored states then have one rounding only, which correction.cuh makes up for in grad_A.
 
 // A block takes BLOCK_HEADS slices that share their keys through one sequence, in one direction and one pass.
 struct StateJob {
@@ -25,11 +25,12 @@ struct StateJob {
 
   // The state after the last chunk is needed only as the initial state's gradient.
   __forceinline__ int updates() const { return max(chunks - !(reverse && has_grad_initial_state), 0); }
+  // A chunk's tokens come in `steps` steps for the update. With CORRECTS, as many come first with the opposite direction's
+  // values and keys.
+  __forceinline__ int all_steps(int steps) const { return (CORRECTS * chunks + updates()) * steps; }
   __forceinline__ int chunk(int turn) const { return reverse ? chunks - 1 - turn : turn; }
   __forceinline__ int head(int member) const { return (first_slice + member) / SLICES; }
   __forceinline__ int channel(int member) const { return (first_slice + member) % SLICES * CHANNELS; }
-
-  __forceinline__ float weight(const StepTable& table, int token) const { return reverse ? table.carry(token) : table.remain(token) * table.step[token]; }
 
   __forceinline__ const StepTable* table(const float* tables, int turn, int member) const {
     return reinterpret_cast<const StepTable*>(tables) + (slot + chunk(turn)) * heads + head(member);
@@ -42,9 +43,10 @@ struct StateJob {
   template <class Element> __forceinline__ GlobalMatrix<Element> own_part(Element* states, int member, int row) const {
     return head_state(states, sequence * heads + head(member)).moved(channel(member) + row, pass * WIDTH);
   }
+  static __forceinline__ bool has_first_state(bool reverse) { return reverse ? {{ has_grad_final_state }} : {{ has_initial_state }}; }
   template <class Element>
-  __forceinline__ Tile<WIDTH> first_state(const Element* initial_state, const float* grad_final_state, int member, int row) const {
-    if (reverse ? {{ not has_grad_final_state }} : {{ not has_initial_state }}) return {};
+  __forceinline__ Tile<WIDTH> first_state(bool reverse, const Element* initial_state, const float* grad_final_state, int member, int row) const {
+    if (!has_first_state(reverse)) return {};
     if constexpr (is_same<Element, float>) return load_tile<WIDTH>(own_part(reverse ? grad_final_state : initial_state, member, row));
     else return reverse ? load_tile<WIDTH>(own_part(grad_final_state, member, row)) : load_tile<WIDTH>(own_part(initial_state, member, row));
   }

@@ -130,6 +130,15 @@ def test_the_gradient_of_a_steep_decay_is_not_lost_beside_each_tokens_own_term()
     assert_close([run(a, "mma")["A"]], [reference(a)["A"]], np.float32, 1e-5)
 
 
+@pytest.mark.parametrize("mark", [dict, by_seq_idx], ids=["cu_seqlens", "seq_idx"])
+@pytest.mark.parametrize("variant", ["hopper", "mma"])
+def test_rounding_the_states_to_bf16_does_not_reach_the_gradient_of_a(variant, mark):
+    """Uncorrected, it leaves about 2e-3. The heads' states last from a part of a chunk to the whole sequence."""
+    a = with_gradients(mark(arguments([300, 0, 140], **SIZES["hopper"], heads=3, groups=1))) | {"z": None}
+    a["dt_bias"][...], a["A"][...] = -4, [-2, -0.3, 0]
+    np.testing.assert_allclose(run(a, variant)["A"], reference(a)["A"], rtol=1e-4)
+
+
 @pytest.mark.parametrize("arch", ["sm_86", "sm_75"])
 def test_a_gpu_with_less_shared_memory_takes_shorter_chunks(arch, monkeypatch):
     monkeypatch.setenv("OPSPEC_SIM_ARCH", arch)
