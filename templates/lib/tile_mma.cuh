@@ -13,14 +13,15 @@ struct WarpMma {
     for (int k = 0; k < DEPTH; k += 16) {
 #pragma unroll
       for (int n = 0; n < COLUMNS; n += 16)
-        add_product(sum.template columns<16>(n), Operand<Element, 16>{a.blocks[k / 16]}, Operand<Element, 16>::load(b.moved(k, n).transposed()));
+        add_product(sum.template columns<16>(n), Operand<Element, 16>{a.blocks[k / 16]}, load_right(b.moved(k, n)));
     }
   }
 
   // The same with `a` in shared memory too: a view of the warp's 16 rows.
   template <int DEPTH, int COLUMNS, class Left, class Stored, bool TRANSPOSED>
   static __forceinline__ void start(Tile<COLUMNS>& sum, TileView<Left> a, TileView<Stored, TRANSPOSED> b, bool accumulate = true) {
-    constexpr int UNROLL = sizeof(typename Left::Value) == 4 ? 1 : DEPTH / 16;  // unrolled, f32 takes seconds to compile
+    // Unrolled, f32 takes seconds to compile. Beyond four steps, the loads that run ahead make large kernels spill.
+    constexpr int UNROLL = sizeof(typename Left::Value) == 4 ? 1 : DEPTH > 64 ? 4 : DEPTH / 16;
     if (!accumulate) sum = {};
 #pragma unroll UNROLL
     for (int k = 0; k < DEPTH; k += 16) start(sum, Operand<typename Left::Value, 16>::load(a.moved(0, k)), b.moved(k, 0));
@@ -29,6 +30,23 @@ struct WarpMma {
   template <int PENDING = 0, class... Tiles> static __forceinline__ void wait(Tiles&...) {}
   static __forceinline__ void fence_shared() {}
   static __forceinline__ void sync() { __syncwarp(); }
+
+  // The transpose of a view's first 16 x 16 elements, as add_product's `b`. mma.sync takes the words of `b` in pairs of
+  // neighbouring registers, and Operand::load would leave them in an order that costs four moves.
+  template <class Stored, bool TRANSPOSED> static __forceinline__ auto load_right(TileView<Stored, TRANSPOSED> view) {
+    using Block = Operand<typename Stored::Value, 16>;
+    if constexpr (sizeof(typename Stored::Value) == 4) {
+      return Block::load(view.transposed());
+    } else {
+      uint32_t words[4];
+      if constexpr (TRANSPOSED) ldmatrix(words, view.lane_row());
+      else ldmatrix_trans(words, view.lane_row());
+      Block block;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) block.blocks[0].words[i] = words[i % 2 * 2 + i / 2];
+      return block;
+    }
+  }
 
   // sum += a b^T, all in registers.
   template <class Element>

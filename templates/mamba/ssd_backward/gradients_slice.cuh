@@ -65,8 +65,8 @@ struct SliceWork {
     for (int first = 0; first < BLOCKS; first += LOADER_WARPS) {
       const uint32_t block = first + uint32_t(row) / 16 % LOADER_WARPS;
       if (BLOCKS % LOADER_WARPS && block >= BLOCKS) break;
-      const auto load = [&](StateTile& tile) { return Operand<T, 16>::load(tile_view(tile, block % (CHANNELS / 16) * 16, block / (CHANNELS / 16) * 16)); };
-      WarpMma::add_product(products[first / LOADER_WARPS % 2], load(shared.g), load(shared.h));
+      const auto part = [&](StateTile& tile) { return tile_view(tile, block % (CHANNELS / 16) * 16, block / (CHANNELS / 16) * 16); };
+      WarpMma::start<16>(products[first / LOADER_WARPS % 2], part(shared.g), part(shared.h).transposed());
     }
     float overlap = 0.0f;
     for_places<16>([&](Place p) { overlap += p.row == p.column ? products[0][p] + products[1][p] : 0.0f; });
