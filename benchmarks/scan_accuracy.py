@@ -1,7 +1,7 @@
 """The errors of `ssd_scan`'s bf16 gradients against f64, over `mamba_ssm`'s: python -m benchmarks.scan_accuracy
 
-A few heads hold nearly all the error of A's gradient, so one draw of the inputs says little about it. The exit status
-is 1 if, over all draws together, some error is above the limit.
+The gradients of A, D and dt_bias have one number for each head, so one draw of the inputs says little about them. The
+exit status is 1 if, over all draws together, some error is above the limit.
 """
 
 import argparse

@@ -101,7 +101,7 @@ template <class Narrow> __forceinline__ uint32_t max2(uint32_t a, uint32_t b) {
 {% endif %}
 }
 
-// a * b and a * b + c on packed pairs of f16 or bf16, each rounded once. bf16 needs sm_90.
+// a * b and a * b + c on packed pairs of f16 or bf16, each rounded once. In bf16, mul2 needs sm_90 and fma2 sm_80.
 template <class Narrow> __forceinline__ uint32_t mul2(uint32_t a, uint32_t b) {
   if constexpr (is_same<Narrow, f16>) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

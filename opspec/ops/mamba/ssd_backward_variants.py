@@ -68,7 +68,7 @@ def _closing_kernels(slots: Size, corrections: Size = 0) -> tuple[list[Kernel], 
     numbers = 2 + _only_if(given("grad_D"), HEAD_DIM)
     kernels = [
         _kernel("padding", _only_if(PACKED, minimum(LENGTH, SM_COUNT)), 256),
-        _kernel("parameter_sums", ceil_div(HEADS * numbers, 8), 256, define={"CORRECTIONS": corrections}),
+        _kernel("parameter_sums", ceil_div(HEADS * numbers, 8), 256, define={"HEAD_SHARES": corrections}),
     ]
     skip_sums = Tensor(f32, _only_if(given("grad_D"), slots), HEADS, HEAD_DIM)
     return kernels, {"head_sums": Tensor(f32, slots, HEADS, 2), "skip_sums": skip_sums}
@@ -133,17 +133,31 @@ def _gradients_kernel(tiling: _Tiling, blocks: Size, splits: Size, maps: dict[st
     )
 
 
+def _state_jobs(tiling: _Tiling, block_slices: Size) -> Size:
+    return 2 * SEQUENCES * GROUPS * ceil_div(_GROUP_HEADS * _SLICES, block_slices) * ceil_div(STATE_DIM, tiling.width)
+
+
+def _mma_states_kernel(tiling: _Tiling) -> Kernel:
+    """Two small blocks on an SM hide each other's loads, so slices share their keys only where those would not fit."""
+    block_slices = where(~T.among(f32) & (CHANNELS == 64) & (SHARED_LIMIT >= 160 * 1024), 1, 2)
+    threads = 2 * CHANNELS * block_slices
+    return _kernel(
+        "states_mma",
+        _state_jobs(tiling, block_slices),
+        threads,
+        shared="Shared",
+        min_blocks=where(_CORRECTS & (threads > 128), 1, 2),  # the correction needs the registers
+        define={"SHARED_ROOM": SHARED_LIMIT, "BLOCK_SLICES": block_slices},
+    )
+
+
 def _main_kernels(tiling: _Tiling, slots: Size, splits: Size, wgmma: bool) -> list[Kernel]:
     """The kernel that makes the states, and the one that makes the chunks' gradients from them."""
-    jobs = 2 * SEQUENCES * GROUPS * ceil_div(_GROUP_HEADS * _SLICES, _BLOCK_HEADS) * ceil_div(STATE_DIM, tiling.width)
-    blocks = slots * GROUPS * splits
+    jobs, blocks = _state_jobs(tiling, _BLOCK_HEADS), slots * GROUPS * splits
     if not wgmma:
-        room: dict[str, Size] = {"SHARED_ROOM": SHARED_LIMIT}
-        threads = 2 * CHANNELS * _BLOCK_HEADS
-        resident = where(_CORRECTS & (tiling.width * threads > 64 * 256), 1, 2)  # as many as there are registers for
-        states = _kernel("states_mma", jobs, threads, shared="Shared", min_blocks=resident, define=room)
-        return [states, _gradients_kernel(tiling, blocks, splits, {})]
+        return [_mma_states_kernel(tiling), _gradients_kernel(tiling, blocks, splits, {})]
     kernels = []
+    producers = where(_CORRECTS, 128, 32)  # the correction takes their registers, which only a warpgroup can give up
     for dy, applies in (("grad_y", ~given("z")), ("grad_ungated", given("z"))):  # a tensor map is over one array
         inputs = {"x": "x", "dy": dy, "b": "B", "c": "C"}
         steps, chunks = _tensor_maps(64, tiling.width, **inputs), _tensor_maps(128, tiling.width, **inputs, dx="grad_x")
@@ -151,9 +165,10 @@ def _main_kernels(tiling: _Tiling, slots: Size, splits: Size, wgmma: bool) -> li
             _kernel(
                 "states_hopper",
                 _only_if(applies, jobs),
-                128 * (_BLOCK_HEADS + 1),
+                128 * _BLOCK_HEADS + producers,
                 shared="Shared",
                 min_blocks=3 - _BLOCK_HEADS,
+                define={"BLOCK_SLICES": _BLOCK_HEADS},
                 maps=steps,
             ),
             _gradients_kernel(tiling, _only_if(applies, blocks), splits, chunks),
@@ -167,7 +182,8 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     splits = _splits(slots * GROUPS)
     gate_blocks = ceil_div(BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8), 256)
     sum_blocks = ceil_div(BATCH * LENGTH * GROUPS * STATE_DIM, 256)
-    corrections = _only_if(_CORRECTS, _SLICES * ceil_div(STATE_DIM, width) * 2 * (CHANNELS // 16))  # one from each warp
+    # For each head: one from each slice, pass, direction and warp.
+    corrections = _only_if(_CORRECTS, _SLICES * ceil_div(STATE_DIM, width) * 2 * (CHANNELS // 16))
     repairs, repair_scratch = _plain_kernels(repairs=True)
     closing, closing_scratch = _closing_kernels(slots, corrections)
     kernels = [

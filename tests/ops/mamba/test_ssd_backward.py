@@ -131,12 +131,19 @@ def test_the_gradient_of_a_steep_decay_is_not_lost_beside_each_tokens_own_term()
 
 
 @pytest.mark.parametrize("mark", [dict, by_seq_idx], ids=["cu_seqlens", "seq_idx"])
-@pytest.mark.parametrize("variant", ["hopper", "mma"])
-def test_rounding_the_states_to_bf16_does_not_reach_the_gradient_of_a(variant, mark):
+@pytest.mark.parametrize(("variant", "arch"), [("hopper", "sm_90a"), ("mma", "sm_90a"), ("mma", "sm_86")])
+def test_rounding_the_states_to_bf16_does_not_reach_the_gradient_of_a(variant, arch, mark, monkeypatch):
     """Uncorrected, it leaves about 2e-3. The heads' states last from a part of a chunk to the whole sequence."""
+    monkeypatch.setenv("OPSPEC_SIM_ARCH", arch)
     a = with_gradients(mark(arguments([300, 0, 140], **SIZES["hopper"], heads=3, groups=1))) | {"z": None}
     a["dt_bias"][...], a["A"][...] = -4, [-2, -0.3, 0]
     np.testing.assert_allclose(run(a, variant)["A"], reference(a)["A"], rtol=1e-4)
+
+
+def test_a_step_near_the_largest_float_leaves_the_gradient_of_a_finite():
+    a = with_gradients(arguments([300, 0, 140], **SIZES["hopper"], heads=3, groups=1)) | {"z": None}
+    a["dt"][:, [5, 9]], a["x"][:, [5, 9]] = 2e38, 0
+    assert_close([run(a, "mma")["A"]], [reference(a)["A"]], bfloat16)
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_75"])
@@ -177,6 +184,8 @@ def test_gradients_at_full_size_are_accurate_and_repeat_bit_for_bit(oracle, size
     assert all(results[name].equal(again[name]) for name in results)
     errors = oracle.gradient_errors(results, oracle.exact_gradients(a, grad_y))
     assert max(errors.values()) <= oracle.GRADIENT_TOLERANCE[a["x"].dtype], errors
+    if a["x"].dtype == oracle.torch.bfloat16 and a["z"] is None:
+        assert errors["A"] <= 1e-4
 
 
 @pytest.mark.gpu
