@@ -24,6 +24,7 @@ from opspec.spec.formats import Format, f32
 from opspec.spec.symbols import Maybe
 
 _STEP, _COARSE_STEP = 2.0**-24, 2.0**-9  # relative to each element; the second is for a reference that rounds to f32
+_SHORTEST_STEP = 2.0**-48
 _SINGLES = 24  # for each case, shared among the gradients
 _JITTERS = 16
 _MOST_NONFINITE = 8  # elements looked into, for each gradient
@@ -266,7 +267,8 @@ class _Gradient:
         """What the step's length costs: doubling a short step changes the rate by 3 times that.
 
         A step can also span a whole bend, as that of `x / sqrt(x**2 + eps)` at 0. Then it is cut until it settles,
-        and a kink that the long step had flattened counts in full.
+        and a kink that the long step had flattened counts in full. Where the two sides mirror each other, the rate
+        stays 0, and only their gap shows that the step is too long.
         """
 
         def rate_at(length: float) -> tuple[float, float]:
@@ -275,8 +277,10 @@ class _Gradient:
 
         length, value, bend = 1.0, rate.value, rate.bend
         while True:
-            drift = abs(rate_at(2 * length)[0] - value)
-            if not (drift > max(abs(value) / 8, 8 * blur / length) and length > _STEP):
+            doubled, doubled_bend = rate_at(2 * length)
+            drift = abs(doubled - value)
+            is_unsettled = max(drift, bend - doubled_bend) > max(abs(value) / 8, 8 * blur / length)
+            if not is_unsettled or length * self._step <= _SHORTEST_STEP:
                 break
             length /= 16
             value, bend = rate_at(length)

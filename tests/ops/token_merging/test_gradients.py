@@ -171,3 +171,11 @@ def test_the_fuzzer_accepts_the_saliencys_gradient_where_all_entropies_tie():
     arguments = case.arguments(token_saliency)
     assert not arguments["entropy"][0, : arguments["lengths"][0]].any()
     replay(token_saliency, case, backend="sim", arch="sm_90a")
+
+
+@pytest.mark.parametrize(("batch", "tokens", "seed"), [(2, 3, 611), (3, 2, 1302)], ids=["mirrored", "narrow"])
+def test_the_fuzzer_accepts_it_however_the_two_sides_of_that_kink_bend(batch, tokens, seed):
+    choices, sizes = {"lengths": False, "LENGTH": "i32"}, {"B": batch, "N": tokens}
+    case = Case("portable", choices, sizes, "ties", seed, gradient=("entropy",))
+    assert len(set(case.arguments(token_saliency)["entropy"][1])) == 1
+    replay(token_saliency, case, backend="sim", arch="sm_90a")
