@@ -14,19 +14,20 @@ from benchmarks.families.mamba.ssd_training import mamba_scan
 from opspec.ops import ssd_scan
 from tests.ops.mamba.ssd_oracle import arguments, exact_gradients, gradient_errors, gradients
 
-# The tokens, and a factor on the usual A.
+# The tokens, a factor on the usual A, and whether z is given.
 REGIMES = {
-    "L 4096": (4096, 1.0),
-    "L 65536": (65536, 1.0),
-    "L 4096, heads that barely decay": (4096, 1e-4),
-    "L 4096, heads that decay at once": (4096, 1e4),
+    "L 4096": (4096, 1.0, False),
+    "L 65536": (65536, 1.0, False),
+    "L 4096, heads that barely decay": (4096, 1e-4, False),
+    "L 4096, heads that decay at once": (4096, 1e4, False),
+    "L 4096, gated": (4096, 1.0, True),
 }
 HEADS = 8
 
 
-def draw_errors(length: int, factor: float) -> dict[str, list[float]]:
+def draw_errors(length: int, factor: float, gated: bool) -> dict[str, list[float]]:
     """Each gradient's relative error: ours, then mamba_ssm's."""
-    a = arguments(1, length, HEADS)
+    a = arguments(1, length, HEADS, gated=gated)
     a["A"] *= factor
     grad_y = torch.randn_like(a["x"])
     expected = exact_gradients(a, grad_y)
