@@ -180,7 +180,7 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     chunk, width, _ = tiling
     slots = where(PACKED, LENGTH // chunk + SEQUENCES, BATCH * ceil_div(LENGTH, chunk))
     splits = _splits(slots * GROUPS)
-    gate_blocks = ceil_div(BATCH * LENGTH * HEADS * ceil_div(HEAD_DIM, 8), 256)
+    gate_blocks = slots * ceil_div(HEADS * ceil_div(HEAD_DIM, 8), 32)
     sum_blocks = ceil_div(BATCH * LENGTH * GROUPS * STATE_DIM, 256)
     # For each head: one from each slice, pass, direction and warp.
     corrections = _only_if(_CORRECTS, _SLICES * ceil_div(STATE_DIM, width) * 2 * (CHANNELS // 16))
@@ -188,7 +188,7 @@ def _chunked(name: str, tiling: _Tiling, *, wgmma: bool, when: Size) -> Variant:
     closing, closing_scratch = _closing_kernels(slots, corrections)
     kernels = [
         _kernel("steps", ceil_div(slots * HEADS, 8), 256),
-        _kernel("gate", _only_if(given("z"), gate_blocks), 256),
+        _kernel("gate", _only_if(given("z"), gate_blocks), 512),
         *_main_kernels(tiling, slots, splits, wgmma),
         _kernel("group_sums", (_only_if(splits > 1, sum_blocks), 2), 256, define={"SPLITS": splits}),
         _kernel("step_gradients", slots * ceil_div(HEADS, 16), 512),

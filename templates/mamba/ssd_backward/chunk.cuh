@@ -80,6 +80,9 @@ struct alignas(16) StepTerms {
   float later[CHUNK];    // belongs to the log decays of the tokens after this one
 };
 
+// grad_D is the sum of x * dy. With z, gate.cu.j2 takes it instead of the chunks' kernels, whose dy is rounded.
+constexpr bool SUMS_SKIPS = {{ has_grad_D and not has_z }};
+
 // A block of the state: CHANNELS of a head's channels by WIDTH of the state's columns. The layout is the same in the
 // scratch array as in shared memory, and a register of a warp's tile is one line of it.
 using StateTile = SwizzledTile<T, CHANNELS, WIDTH, 16>;

@@ -130,7 +130,7 @@ struct SliceWork {
     ColumnVector<CHANNELS> skips{};
     for_places<CHANNELS>([&](Place p) { own[p] = fmaf(x[p], dy[p], own[p]), skips[p] = fmaf(x[p], dy[p], skips[p]); });
     for_rows([&](Place p) { direct[p] += own[p] * own_scores[p], sums.own_dscores[p] += own[p] * step[p]; });
-    if constexpr (has_grad_D) skips.store_sums(shared.sums.skips[row / 16]);
+    if constexpr (SUMS_SKIPS) skips.store_sums(shared.sums.skips[row / 16]);
     direct.summed().store(shared.sums.rows.direct + row);
     earlier.summed().store(shared.sums.rows.earlier + row);
     later.summed().store(shared.sums.rows.later + row);
@@ -181,7 +181,7 @@ __forceinline__ void publish(const SliceSums& sums, const float* overlaps, StepT
   if (add) direct += terms.direct[token], earlier += terms.earlier[token], later += terms.later[token];
   terms.direct[token] = direct, terms.earlier[token] = earlier, terms.later[token] = later;
 
-  for (int channel = token; has_grad_D && channel < min(channels, CHANNELS); channel += CHUNK) {
+  for (int channel = token; SUMS_SKIPS && channel < min(channels, CHANNELS); channel += CHUNK) {
     float sum = 0.0f;
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) sum += sums.skips[warp][channel];

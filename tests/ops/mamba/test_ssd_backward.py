@@ -140,6 +140,30 @@ def test_rounding_the_states_to_bf16_does_not_reach_the_gradient_of_a(variant, a
     np.testing.assert_allclose(run(a, variant)["A"], reference(a)["A"], rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("variant", "arch", "sizes"),
+    [
+        ("hopper", "sm_90a", SIZES["hopper"] | {"heads": 4}),
+        ("mma", "sm_86", SIZES["mma"] | {"dtype": bfloat16}),
+        ("mma", "sm_75", SIZES["mma"] | {"dtype": np.float16}),
+    ],
+    ids=["hopper", "sm_86", "sm_75"],
+)
+@pytest.mark.parametrize("offsets", [None, [3, 130, 130, 140]], ids=["rows", "packed"])
+def test_neither_the_gates_rounding_nor_padding_reaches_the_gradient_of_d(variant, arch, sizes, offsets, monkeypatch):
+    monkeypatch.setenv("OPSPEC_SIM_ARCH", arch)
+    a = with_gradients(arguments([100, 100, 100], **sizes)) | {"initial_state": None, "grad_final_state": None}
+    kept = slice(offsets[0], offsets[-1]) if offsets else slice(None)
+    x, grad_y, z = (a[name][0, kept].astype(np.float64) for name in ("x", "grad_y", "z"))
+    if offsets:
+        for name in ("x", "grad_y", "z"):
+            a[name][:, : kept.start] = a[name][:, kept.stop :] = np.nan
+    else:
+        a |= {name: a[name].reshape(2, 150, *a[name].shape[2:]) for name in (*PER_TOKEN, "grad_y")}
+    a["cu_seqlens"] = offsets and np.int32(offsets)
+    assert_close([run(a, variant)["D"]], [(x * grad_y * z / (1 + np.exp(-z))).sum(axis=0)], np.float32, 3e-7)
+
+
 def test_a_step_near_the_largest_float_leaves_the_gradient_of_a_finite():
     a = with_gradients(arguments([300, 0, 140], **SIZES["hopper"], heads=3, groups=1)) | {"z": None}
     a["dt"][:, [5, 9]], a["x"][:, [5, 9]] = 2e38, 0
@@ -184,6 +208,7 @@ def test_gradients_at_full_size_are_accurate_and_repeat_bit_for_bit(oracle, size
     assert all(results[name].equal(again[name]) for name in results)
     errors = oracle.gradient_errors(results, oracle.exact_gradients(a, grad_y))
     assert max(errors.values()) <= oracle.GRADIENT_TOLERANCE[a["x"].dtype], errors
+    assert errors["D"] <= 1e-6
     if a["x"].dtype == oracle.torch.bfloat16 and a["z"] is None:
         assert errors["A"] <= 1e-4
 
