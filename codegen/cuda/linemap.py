@@ -12,6 +12,8 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
 _MARKER = re.compile("\ue000([^\ue001]*):(\\d+)\ue001")
+# A macro that ends in a brace, with more code after it, gave an initialiser. That belongs to the line that called it.
+_INITIALISER_MARKER = re.compile(rf"(?<=\}}){_MARKER.pattern}(?=\s*[^\s\ue000])")
 _HEADER_EDGE = re.compile("\ue002([^\ue003]*)\ue003")  # opens the named header, or closes the last one opened
 
 
@@ -20,6 +22,7 @@ class Line:
     text: str
     file: str | None
     number: int
+    origins: tuple[tuple[str, int], ...] = ()  # each file and line that went into it, as a macro's and its caller's
 
 
 class LineMarkers(Extension):
@@ -63,9 +66,10 @@ def split_lines(rendered: str) -> Iterator[Line]:
     """Yield the lines of rendered text with their origins, with no run of blank lines."""
     after_blank = True
     for raw in _each_header_once(rendered).split("\n"):
-        marker, text = _MARKER.search(raw), _MARKER.sub("", raw).rstrip()
+        marker, text = _MARKER.search(_INITIALISER_MARKER.sub("", raw)), _MARKER.sub("", raw).rstrip()
+        origins = tuple((file, int(number)) for file, number in _MARKER.findall(raw))
         if text:
-            yield Line(text, marker[1], int(marker[2])) if marker else Line(text, None, 0)
+            yield Line(text, marker[1], int(marker[2]), origins) if marker else Line(text, None, 0, origins)
         elif not after_blank:
             yield Line("", None, 0)
         after_blank = not text

@@ -135,7 +135,7 @@ def render(kernel: KernelPlan, sources: Sources, yielded: Collection[str] = ()) 
         is_ours = {None, *(line.file for line in lines if line.file and sources.path(line.file) == ROOT / line.file)}
         lines = [replace(at, text=names.sub(r"opspec_\g<0>", at.text)) if at.file in is_ours else at for at in lines]
     text = "\n".join(line.text for line in lines).rstrip() + "\n"
-    origins = frozenset((line.file, line.number) for line in lines if line.file)
+    origins = frozenset(origin for line in lines for origin in line.origins)
     return Source(text, with_directives(lines), origins)
 
 

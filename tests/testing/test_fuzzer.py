@@ -143,6 +143,16 @@ def test_coverage_lists_the_lines_and_the_variants_that_no_case_reached(tmp_path
     assert report.unreached_variants == ["old"]
 
 
+@pytest.mark.parametrize(
+    ("text", "call"),
+    [("float{x[i]}", "const float v = {{ m() }};"), ("const float v = x[i];", "{{ m() }};")],
+    ids=["expression", "statement"],
+)
+def test_coverage_counts_a_line_that_calls_a_macro_as_reached(tmp_path, text, call):
+    op = planted(gelu, tmp_path, "const float v = float(x[i]);", f"{{% macro m() %}}{text}{{% endmacro %}}\n{call}")
+    assert not fuzz(op, examples=8, backend="sim", coverage=True).unreached
+
+
 def test_a_reference_that_raises_is_a_finding_with_its_line():
     def positive_only(x):
         assert (x > 0).all()

@@ -7,6 +7,7 @@ from tests.commands import python
 from tests.samples.user_op import X, declared_in, template
 
 MACROS = "{% macro good(v) %}\n({{ v }})\n{% endmacro %}\n{% macro bad() -%}\n\n  int n = missing;\n{%- endmacro %}\n"
+BRACES = "{% macro one() %}float{1}{% endmacro %}"
 USES_MACROS = '{% from "macros.j2" import good, bad %}'
 
 
@@ -37,6 +38,7 @@ USES_MACROS = '{% from "macros.j2" import good, bad %}'
         ({"k.cu.j2": template(before='#include "b.h"'), "b.h": "\n\nint n = missing;\n"}, "b.h:3", "missing"),
         ({"k.cu.j2": template("0; {{ bad() }}", USES_MACROS), "macros.j2": MACROS}, "macros.j2:6", "missing"),
         ({"k.cu.j2": template("{{ good(1) }} + missing", USES_MACROS), "macros.j2": MACROS}, "k.cu.j2:4", "missing"),
+        ({"k.cu.j2": template("{{ one() }} + missing", BRACES)}, "k.cu.j2:4", "missing"),
         ({"k.cu.j2": template('0; asm volatile("nonsense.f32;")')}, "k.cu.j2:4", "nonsense"),
         ({"k.cu.j2": "int f();\n"}, "k.cu.j2", "must have one {% call kernel"),
     ],
