@@ -6,6 +6,7 @@ exit status is 1 if, over all draws together, some error is above the limit.
 
 import argparse
 import sys
+from typing import Any
 
 import torch
 
@@ -14,20 +15,21 @@ from benchmarks.families.mamba.ssd_training import mamba_scan
 from opspec.ops import ssd_scan
 from tests.ops.mamba.ssd_oracle import arguments, exact_gradients, gradient_errors, gradients
 
-# The tokens, a factor on the usual A, and whether z is given.
-REGIMES = {
-    "L 4096": (4096, 1.0, False),
-    "L 65536": (65536, 1.0, False),
-    "L 4096, heads that barely decay": (4096, 1e-4, False),
-    "L 4096, heads that decay at once": (4096, 1e4, False),
-    "L 4096, gated": (4096, 1.0, True),
+# The tokens, a factor on the usual A, and the optional inputs.
+REGIMES: dict[str, tuple[int, float, dict[str, Any]]] = {
+    "L 4096": (4096, 1.0, {}),
+    "L 65536": (65536, 1.0, {}),
+    "L 4096, heads that barely decay": (4096, 1e-4, {}),
+    "L 4096, heads that decay at once": (4096, 1e4, {}),
+    "L 4096, gated": (4096, 1.0, {"gated": True}),
+    "L 4096, from an initial state": (4096, 1.0, {"resumed": True}),
 }
 HEADS = 8
 
 
-def draw_errors(length: int, factor: float, gated: bool) -> dict[str, list[float]]:
+def draw_errors(length: int, factor: float, options: dict[str, Any]) -> dict[str, list[float]]:
     """Each gradient's relative error: ours, then mamba_ssm's."""
-    a = arguments(1, length, HEADS, gated=gated)
+    a = arguments(1, length, HEADS, **options)
     a["A"] *= factor
     grad_y = torch.randn_like(a["x"])
     expected = exact_gradients(a, grad_y)
@@ -51,7 +53,7 @@ def main() -> int:
             together, alone = float(ours.norm() / theirs.norm()), ours / theirs
             failed |= not together <= MOST_ERROR_OVER_MAMBA
             print(
-                f"  {name:8} {ours.square().mean().sqrt():.1e}, {together:.2f} × mamba_ssm's; "
+                f"  {name:13} {ours.square().mean().sqrt():.1e}, {together:.2f} × mamba_ssm's; "
                 f"{alone.min():.2f} to {alone.max():.2f} × in one draw",
                 flush=True,
             )

@@ -40,7 +40,8 @@ def mamba_scan(a: dict[str, Any]) -> Callable[..., Any]:
     """Its backward knows packed sequences only by seq_idx."""
     scan = imported("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
     marks = None if a["cu_seqlens"] is None else torch.repeat_interleave(a["cu_seqlens"].diff()).int()[None]
-    return lambda cu_seqlens, **others: scan(**others, chunk_size=CHUNK, seq_idx=marks, return_final_states=True)
+    fixed = {"chunk_size": CHUNK, "seq_idx": marks, "return_final_states": True}
+    return lambda cu_seqlens, initial_state=None, **others: scan(**others, initial_states=initial_state, **fixed)
 
 
 @functools.cache

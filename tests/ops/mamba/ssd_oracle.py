@@ -24,12 +24,14 @@ def arguments(
     dtype: torch.dtype = torch.bfloat16,
     lengths: Sequence[int] | None = None,
     gated: bool = False,
+    resumed: bool = False,
 ) -> dict[str, Any]:
     """As in a model: x, B and C are slices of one projection, and steps and rates are as Mamba-2 initialises them."""
     random, uniform = partial(torch.randn, device="cuda"), partial(torch.rand, heads, device="cuda")
     widths = (heads * p, groups * n, groups * n)
     x, B, C = random(batch, length, sum(widths), dtype=dtype).split(widths, dim=-1)
-    return {
+    state = {"initial_state": random(len(lengths) if lengths else batch, heads, p, n)} if resumed else {}
+    return state | {
         "x": x.unflatten(-1, (heads, p)),
         "dt": random(batch, length, heads, dtype=dtype),
         "A": -1 - 15 * uniform(),
@@ -49,8 +51,10 @@ def exact(a: dict[str, Any], heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
     groups = torch.arange(count, device=a["x"].device)[heads] // (count // a["B"].shape[2])
     offsets = [0, length] if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
     outputs, states = [], []
-    for start, end in itertools.pairwise(offsets):
+    for sequence, (start, end) in enumerate(itertools.pairwise(offsets)):
         state = a["x"].new_zeros(batch, len(groups), p, a["B"].shape[3], dtype=torch.float64)
+        if a.get("initial_state") is not None:
+            state = a["initial_state"][sequence : sequence + batch, heads].double()
         for first in range(start, end, 128):
             tokens = slice(first, min(first + 128, end))
             x = a["x"][:, tokens, heads].double().transpose(1, 2)
@@ -76,7 +80,8 @@ def errors(
 
 
 def differentiable(a: dict[str, Any]) -> list[str]:
-    return [name for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias") if a[name] is not None]
+    names = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
+    return [name for name in names if a.get(name) is not None]
 
 
 def gradients(scan: Callable[..., Any], a: dict[str, Any], grad_y: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -95,6 +100,8 @@ def exact_gradients(a: dict[str, Any], grad_y: torch.Tensor) -> dict[str, torch.
         heads, group = slice(first, first + count), slice(first // group_heads, first // group_heads + 1)
         own = {name: (..., group if name in "BC" else heads) for name in results}
         own = {name: (*index, slice(None)) if a[name].ndim == 4 else index for name, index in own.items()}
+        if "initial_state" in own:
+            own["initial_state"] = (slice(None), heads)
         part = a | {name: a[name][index].double() for name, index in own.items()}
         for name, gradient in gradients(lambda **b: exact(b, slice(None)), part, grad_y[:, :, heads].double()).items():
             results[name][own[name]] += gradient
