@@ -22,6 +22,8 @@ REGIMES: dict[str, tuple[int, float, dict[str, Any]]] = {
     "L 4096, heads that barely decay": (4096, 1e-4, {}),
     "L 4096, heads that decay at once": (4096, 1e4, {}),
     "L 4096, gated": (4096, 1.0, {"gated": True}),
+    "L 4096, gated, heads that barely decay": (4096, 1e-4, {"gated": True}),
+    "L 4096, gated, heads that decay at once": (4096, 1e4, {"gated": True}),
     "L 4096, from an initial state": (4096, 1.0, {"resumed": True}),
 }
 HEADS = 8

@@ -94,6 +94,7 @@ CASES = [
         "batch 4, L 4096, H 128, G 8 (Nemotron-H 8B)", "extra", 4, 4096, 128, 64, 128, 8, bar=Bar("mamba_ssm", 2, 3.5)
     ),
     _case(FALCON, "extra", 4, 4096, 24, 128, 256),
+    _case(f"{HEADLINE}, gated by `z`", "extra", 4, 4096, gated=True),
     _case("batch 1, L 512, H 80", "small", 1, 512),
     _case("10 packed sequences of 1 to 3001, H 80", "ragged", 1, sum(PROMPTS), lengths=PROMPTS),
     _case("batch 10, L 16384, H 80", "large", 10, 16384),
